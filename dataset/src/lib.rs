@@ -1,0 +1,1 @@
+//! Shard format, import, sample order and the streaming loader.

@@ -1,0 +1,1 @@
+//! Config, step loop, optimizer, checkpoints and evaluation.
