@@ -1,0 +1,83 @@
+//! The monitoring video: the head camera on the left, predicted and true curves under a moving cursor on the right.
+//!
+//! The font, the H.264 encoder and the MP4 muxer are compiled in, so it needs nothing of the machine.
+
+mod canvas;
+mod mp4;
+mod plot;
+mod scene;
+mod select;
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+
+const FRAMES_PER_SECOND: f64 = 20.0;
+
+/// Consecutive frames of one episode, with what the policy predicted for them. Every series has one value a frame.
+pub struct Clip {
+    pub title: String,
+    /// One JPEG a frame, or none if the robot has no camera.
+    pub camera: Vec<Bytes>,
+    /// Frames in a predicted chunk.
+    pub chunk: usize,
+    /// Every real dimension: the video picks the few that it shows.
+    pub actions: Vec<ActionChannel>,
+    pub states: Vec<StateChannel>,
+}
+
+/// One action dimension, in normalised units.
+pub struct ActionChannel {
+    pub name: String,
+    pub truth: Vec<f32>,
+    pub cascade: Vec<f32>,
+    /// The flow at τ = 0.4, which is still noisy.
+    pub coarse: Vec<f32>,
+}
+
+/// One future-state dimension, in normalised units.
+pub struct StateChannel {
+    pub name: String,
+    pub truth: Vec<f32>,
+    pub predicted: Vec<f32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum VideoError {
+    #[error("a clip needs an action, a frame and a chunk length of at least 1")]
+    Empty,
+    #[error("{series} has {found} frames, but the clip has {frames}")]
+    Length { series: String, found: usize, frames: usize },
+    #[error("cannot decode camera frame {frame}")]
+    Camera { frame: usize, source: image::ImageError },
+    #[error("cannot draw the video: {0}")]
+    Draw(String),
+    #[error("cannot encode H.264")]
+    Encode(#[from] openh264::Error),
+    #[error("cannot write the MP4")]
+    Mux(#[from] muxide::api::MuxerError),
+}
+
+/// The clip as an H.264 MP4 that plays in a browser.
+pub fn encode(clip: &Clip) -> Result<Vec<u8>, VideoError> {
+    let frames = clip.frames()?;
+    let scene = scene::Scene::new(clip, frames)?;
+    mp4::encode(scene::SIZE, (0..frames).map(|frame| scene.render(frame)))
+}
+
+impl Clip {
+    /// The length that all series share.
+    fn frames(&self) -> Result<usize, VideoError> {
+        let frames = self.actions.first().map_or(0, |action| action.truth.len());
+        if frames == 0 || self.chunk == 0 {
+            return Err(VideoError::Empty);
+        }
+        let actions = self.actions.iter().flat_map(|a| [&a.truth, &a.cascade, &a.coarse].map(|s| (&*a.name, s.len())));
+        let states = self.states.iter().flat_map(|s| [&s.truth, &s.predicted].map(|v| (&*s.name, v.len())));
+        let camera = (!self.camera.is_empty()).then_some(("the camera", self.camera.len()));
+        match actions.chain(states).chain(camera).find(|&(_, found)| found != frames) {
+            Some((series, found)) => Err(VideoError::Length { series: series.to_owned(), found, frames }),
+            None => Ok(frames),
+        }
+    }
+}

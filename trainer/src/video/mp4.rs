@@ -1,0 +1,47 @@
+//! Pictures in, an H.264 MP4 out.
+
+use image::RgbImage;
+use muxide::api::{MuxerBuilder, VideoCodec};
+use openh264::OpenH264API;
+use openh264::encoder::{Encoder, EncoderConfig, FrameRate, FrameType, MatrixCoefficients, RateControlMode, VuiConfig};
+use openh264::formats::{RgbSliceU8, YUVBuffer};
+
+use super::{FRAMES_PER_SECOND, VideoError};
+
+/// `width` and `height` are even, and those of every picture.
+pub(super) fn encode(
+    (width, height): (u32, u32),
+    pictures: impl Iterator<Item = Result<RgbImage, VideoError>>,
+) -> Result<Vec<u8>, VideoError> {
+    let mut encoder = Encoder::with_api_config(OpenH264API::from_source(), encoder_config())?;
+    let mut file = Vec::new();
+    let mut muxer = MuxerBuilder::new(&mut file)
+        .video(VideoCodec::H264, width, height, FRAMES_PER_SECOND)
+        .with_fast_start(true)
+        .build()?;
+    let mut yuv = YUVBuffer::new(width as usize, height as usize);
+    for (frame, picture) in pictures.enumerate() {
+        yuv.read_rgb8(RgbSliceU8::new(&picture?, (width as usize, height as usize)));
+        let coded = encoder.encode(&yuv)?;
+        muxer.write_video(frame as f64 / FRAMES_PER_SECOND, &coded.to_vec(), coded.frame_type() == FrameType::IDR)?;
+    }
+    muxer.finish()?;
+    Ok(file)
+}
+
+fn encoder_config() -> EncoderConfig {
+    // openh264 converts RGB with the limited-range BT.601 matrix. Untold, a player may assume BT.709 and shift hues.
+    let colours = VuiConfig::srgb().full_range(false).matrix_coefficients(MatrixCoefficients::Smpte170M);
+    EncoderConfig::new()
+        .vui(colours)
+        .max_frame_rate(FrameRate::from_hz(FRAMES_PER_SECOND as f32))
+        // A constant quantiser: rate control would drop frames and blur the labels.
+        .rate_control_mode(RateControlMode::Off)
+        .skip_frames(false)
+        .adaptive_quantization(false)
+        // It takes a thin cursor for background and leaves trails.
+        .background_detection(false)
+        .scene_change_detect(false)
+        // The other cores are training.
+        .num_threads(1)
+}

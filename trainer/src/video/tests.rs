@@ -1,0 +1,175 @@
+//! What a viewer sees: these tests decode the MP4 and look at its pixels.
+
+use image::codecs::jpeg::JpegEncoder;
+use image::{Rgb, RgbImage};
+use openh264::decoder::Decoder;
+use openh264::formats::YUVSource;
+use plotters::style::RGBColor;
+
+use super::plot::{CASCADE, COARSE, FUTURE_STATE, TRUTH};
+use super::scene::{CURSOR, SIZE};
+use super::*;
+
+const CAMERA_COLOUR: RGBColor = RGBColor(170, 50, 190);
+/// Everything below this row and right of this column belongs to the panels, and not to the legend.
+const PANELS_CORNER: (u32, u32) = (664, 90);
+
+fn jpeg(width: u32, height: u32, RGBColor(red, green, blue): RGBColor) -> Bytes {
+    let mut file = Vec::new();
+    JpegEncoder::new(&mut file).encode_image(&RgbImage::from_pixel(width, height, Rgb([red, green, blue]))).unwrap();
+    file.into()
+}
+
+fn clip(frames: usize, channels: usize) -> Clip {
+    let wave = |channel: usize, shift: f32| -> Vec<f32> {
+        (0..frames).map(|frame| 0.2 * (0.02 * (frame * (channel + 1)) as f32).sin() + shift).collect()
+    };
+    let name = |channel: usize| format!("joint {channel}");
+    Clip {
+        title: "step 1000 · episode 98 · Pick up the yellow bottle".into(),
+        camera: vec![jpeg(64, 48, CAMERA_COLOUR); frames],
+        chunk: 16,
+        actions: (0..channels)
+            .map(|c| ActionChannel { name: name(c), truth: wave(c, 0.0), cascade: wave(c, 0.2), coarse: wave(c, -0.3) })
+            .collect(),
+        states: (0..channels)
+            .map(|c| StateChannel { name: name(c), truth: wave(c, 0.0), predicted: wave(c, 0.2) })
+            .collect(),
+    }
+}
+
+/// The contents after each 32-bit length. A box's length counts itself, and a NAL unit's does not.
+fn records(mut bytes: &[u8], counts_itself: bool) -> Vec<&[u8]> {
+    let mut found = Vec::new();
+    while let Some((length, rest)) = bytes.split_first_chunk() {
+        let (record, rest) = rest.split_at(u32::from_be_bytes(*length) as usize - 4 * usize::from(counts_itself));
+        found.push(record);
+        bytes = rest;
+    }
+    found
+}
+
+fn play(clip: &Clip) -> Vec<RgbImage> {
+    let file = encode(clip).unwrap();
+    let media = records(&file, true).into_iter().find_map(|found| found.strip_prefix(b"mdat")).unwrap();
+    let mut decoder = Decoder::new().unwrap();
+    let mut pictures = Vec::new();
+    for unit in records(media, false) {
+        if let Some(yuv) = decoder.decode(&[&[0, 0, 0, 1], unit].concat()).unwrap() {
+            let (width, height) = yuv.dimensions();
+            let mut picture = RgbImage::new(width as u32, height as u32);
+            yuv.write_rgb8(&mut picture);
+            pictures.push(picture);
+        }
+    }
+    pictures
+}
+
+fn resembles(pixel: &Rgb<u8>, RGBColor(red, green, blue): RGBColor, tolerance: u8) -> bool {
+    pixel.0.iter().zip([red, green, blue]).all(|(&found, wanted)| found.abs_diff(wanted) <= tolerance)
+}
+
+/// The places in the panels that have this colour. Thin lines lose some of theirs to 4:2:0 sampling.
+fn in_panels(picture: &RgbImage, colour: RGBColor) -> Vec<(u32, u32)> {
+    let places = (PANELS_CORNER.0..SIZE.0).flat_map(|x| (PANELS_CORNER.1..SIZE.1).map(move |y| (x, y)));
+    places.filter(|&(x, y)| resembles(picture.get_pixel(x, y), colour, 55)).collect()
+}
+
+#[test]
+fn the_index_comes_first_and_gives_twenty_frames_a_second() {
+    let file = encode(&clip(10, 1)).unwrap();
+    let boxes = records(&file, true);
+    assert_eq!(boxes.iter().map(|found| &found[..4]).collect::<Vec<_>>(), [b"ftyp", b"moov", b"mdat"]);
+    let header = records(&boxes[1][4..], true).into_iter().find_map(|found| found.strip_prefix(b"mvhd")).unwrap();
+    let field = |offset: usize| u32::from_be_bytes(header[offset..offset + 4].try_into().unwrap());
+    let (ticks_per_second, duration) = (field(12), field(16));
+    assert_eq!(2 * duration, ticks_per_second);
+}
+
+#[test]
+fn the_cursor_moves_right_in_every_frame_and_leaves_no_trail() {
+    let pictures = play(&clip(20, 62));
+    assert_eq!(pictures.len(), 20);
+    let leftmost: Vec<u32> = pictures.iter().map(|picture| in_panels(picture, CURSOR)[0].0).collect();
+    assert!(leftmost.is_sorted_by(|before, after| before < after), "{leftmost:?}");
+}
+
+#[test]
+fn every_curve_has_its_colour() {
+    let picture = &play(&clip(16, 62))[15];
+    for colour in [TRUTH, CASCADE, COARSE, FUTURE_STATE] {
+        let pixels = in_panels(picture, colour).len();
+        assert!(pixels > 300, "{pixels} pixels of {colour:?}");
+    }
+}
+
+#[test]
+fn no_line_crosses_a_chunk_border() {
+    let rows_of_red = |chunk: usize| {
+        let mut clip = Clip { chunk, states: Vec::new(), ..clip(4, 1) };
+        clip.actions[0].cascade = vec![-0.4, -0.4, 0.4, 0.4];
+        let rows = in_panels(&play(&clip)[0], CASCADE).into_iter().map(|(_, y)| y);
+        rows.collect::<std::collections::HashSet<_>>().len()
+    };
+    assert!(rows_of_red(4) > 200);
+    assert!((2..20).contains(&rows_of_red(2)));
+}
+
+#[test]
+fn the_camera_plays_on_the_left_at_any_size() {
+    let views = [(640, 480, CAMERA_COLOUR), (85, 47, RGBColor(30, 200, 180)), (1, 1, CASCADE), (1999, 33, COARSE)];
+    let camera = views.iter().map(|&(width, height, colour)| jpeg(width, height, colour)).collect();
+    let pictures = play(&Clip { camera, ..clip(views.len(), 2) });
+    assert_eq!(pictures.len(), views.len());
+    for (picture, (_, _, colour)) in pictures.iter().zip(views) {
+        let pixel = picture.get_pixel(SIZE.0 / 4, SIZE.1 / 2 + 8);
+        assert!(resembles(pixel, colour, 12), "{pixel:?} for {colour:?}");
+    }
+    assert_eq!(in_panels(&pictures[0], CAMERA_COLOUR).len(), 0);
+}
+
+#[test]
+fn wild_predictions_run_along_the_edge_and_nan_draws_nothing() {
+    let mut clip = clip(8, 2);
+    for action in &mut clip.actions {
+        action.cascade = [[f32::MAX; 4], [f32::NEG_INFINITY; 4]].concat();
+    }
+    clip.actions[0].truth.fill(f32::NAN);
+    clip.states[0].truth.fill(f32::MAX);
+    clip.states.iter_mut().for_each(|state| state.predicted.fill(f32::NAN));
+    let picture = &play(&clip)[7];
+    assert!(in_panels(picture, CASCADE).len() > 300);
+    assert_eq!(in_panels(picture, FUTURE_STATE).len(), 0);
+}
+
+#[test]
+fn one_frame_without_a_camera_or_states_is_a_video() {
+    let pictures = play(&Clip { camera: Vec::new(), states: Vec::new(), ..clip(1, 1) });
+    assert_eq!(pictures.len(), 1);
+    assert_eq!(pictures[0].dimensions(), SIZE);
+}
+
+#[test]
+fn any_text_stays_on_its_line() {
+    let text = "拿起\n\0瓶子 🍼 e\u{301} \u{202e}long ".repeat(10_000);
+    let mut clip = Clip { title: text.clone(), ..clip(1, 1) };
+    clip.actions[0].name = text;
+    let picture = &play(&clip)[0];
+    let has_ink = |x: u32, y: u32| picture.get_pixel(x, y)[1] < 128;
+    assert!((SIZE.0 - 100..SIZE.0).any(|x| (10..40).any(|y| has_ink(x, y))));
+    assert!(!(0..SIZE.0).any(|x| (46..54).any(|y| has_ink(x, y))));
+}
+
+#[test]
+fn a_bad_clip_is_refused_with_its_cause() {
+    let refusal = |clip: Clip| encode(&clip).unwrap_err().to_string();
+    for empty in [clip(0, 1), clip(1, 0), Clip { chunk: 0, ..clip(1, 1) }] {
+        assert!(matches!(encode(&empty), Err(VideoError::Empty)));
+    }
+    let mut short = clip(3, 2);
+    short.states[1].predicted.pop();
+    assert_eq!(refusal(short), "joint 1 has 2 frames, but the clip has 3");
+    let mut damaged = clip(3, 1);
+    damaged.camera[1] = Bytes::from_static(b"not a picture");
+    assert_eq!(refusal(damaged), "cannot decode camera frame 1");
+}
