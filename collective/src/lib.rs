@@ -1,1 +1,27 @@
-//! Rendezvous and collectives.
+//! Collectives whose results do not depend on the number of ranks.
+//!
+//! A [`Communicator`] sums along one fixed binary tree over the index of the terms, whichever rank holds them. It is
+//! written once, over the send and receive of a [`Transport`], so that NCCL and TCP run the same algorithm.
+//!
+//! ```
+//! use lockstep_collective::share;
+//!
+//! // Three ranks divide 32 micro-batches.
+//! assert_eq!([0, 1, 2].map(|rank| share(32, 3, rank)), [0..10, 10..21, 21..32]);
+//! ```
+
+mod communicator;
+mod error;
+mod handshake;
+#[cfg(feature = "cuda")]
+pub mod nccl;
+mod tcp;
+mod topology;
+mod tree;
+
+pub use communicator::{Buffer, Communicator, Transport};
+pub use error::{Error, Result};
+pub use handshake::Secret;
+pub use tcp::{TcpListener, TcpMesh};
+pub use topology::{Topology, share};
+pub use tree::TreeSum;

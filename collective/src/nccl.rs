@@ -1,0 +1,249 @@
+//! NCCL through cudarc's raw bindings. Values go from GPU to GPU and never visit the host.
+//!
+//! The communicator is non-blocking and every call polls against a deadline, because a blocking NCCL call, or a
+//! synchronisation behind one, waits for ever on a dead peer.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ops::Range;
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::result as cuda;
+use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream};
+use cudarc::nccl::sys::{self, ncclDataType_t::ncclFloat32, ncclResult_t};
+
+use crate::{Error, Result, Topology};
+
+/// `length` f32 values in GPU memory.
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub address: u64,
+    pub length: usize,
+}
+
+impl Region {
+    fn pointer(self, offset: usize) -> *mut c_void {
+        (self.address + (offset * size_of::<f32>()) as u64) as *mut c_void
+    }
+}
+
+pub struct Nccl {
+    comm: sys::ncclComm_t,
+    context: CUcontext,
+    done: CUevent,
+    rank: usize,
+    timeout: Duration,
+}
+
+// SAFETY: NCCL and CUDA handles may move between threads as long as one uses them at a time, which `&mut self`
+// ensures, and `launch` makes the context current on the calling thread.
+unsafe impl Send for Nccl {}
+
+impl Nccl {
+    /// Whether the library can be loaded. Every other call panics inside cudarc if it cannot.
+    pub fn is_installed() -> bool {
+        // SAFETY: this only tries to load NCCL, whose initialisers have no preconditions.
+        unsafe { sys::is_culib_present() }
+    }
+
+    /// Rank 0 makes the job's id, and gives it to the others.
+    pub fn new_id() -> Result<String> {
+        let id = cudarc::nccl::result::get_uniqueid().map_err(|error| failure(error.0))?;
+        Ok(hex::encode(bytemuck::cast_slice::<c_char, u8>(&id.internal)))
+    }
+
+    pub fn join(id: &str, topology: &Topology, gpu: usize, timeout: Duration) -> Result<Self> {
+        let mut unique = sys::ncclUniqueId { internal: [0; 128] };
+        hex::decode_to_slice(id, bytemuck::cast_slice_mut(&mut unique.internal))
+            .map_err(|cause| Error::Nccl(format!("rank 0's id is damaged: {cause}")))?;
+        cuda::init().map_err(driver)?;
+        let device = cuda::device::get(gpu as i32).map_err(driver)?;
+        // SAFETY: the primary context, which Burn uses too, is retained here and never released.
+        let context = unsafe {
+            let context = cuda::primary_ctx::retain(device).map_err(driver)?;
+            cuda::ctx::set_current(context).map_err(driver)?;
+            context
+        };
+        let done = cuda::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(driver)?;
+        let (mut config, rank, ranks) = (non_blocking(), topology.rank(), topology.ranks());
+        let mut this = Self { comm: null_mut(), context, done, rank, timeout };
+        // SAFETY: both pointers outlive the initialisation, which `settle` waits for.
+        let status =
+            unsafe { sys::ncclCommInitRankConfig(&mut this.comm, ranks as i32, unique, rank as i32, &mut config) };
+        this.settle(status, Instant::now() + timeout)?;
+        Ok(this)
+    }
+
+    /// Sends and receives each `(rank, region)` after what is already queued on `stream`, and waits for it all.
+    ///
+    /// # Safety
+    ///
+    /// `stream` and the regions must belong to this rank's GPU and stay valid during the call, and nothing else may
+    /// use the regions in `receives` meanwhile.
+    pub unsafe fn exchange(
+        &mut self,
+        stream: CUstream,
+        sends: &[(usize, Region)],
+        receives: &[(usize, Region)],
+    ) -> Result<()> {
+        self.launch(stream, |comm| {
+            for &(rank, region) in sends {
+                // SAFETY: the caller vouches for the region and the stream.
+                queued(unsafe {
+                    sys::ncclSend(region.pointer(0), region.length, ncclFloat32, rank as i32, comm, stream.cast())
+                })?;
+            }
+            for &(rank, region) in receives {
+                // SAFETY: as above.
+                queued(unsafe {
+                    sys::ncclRecv(region.pointer(0), region.length, ncclFloat32, rank as i32, comm, stream.cast())
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    /// NCCL's own sum: rank `r` gets `slices[r]` of all ranks' `input` in its `output`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Nccl::exchange`]. The slices must lie inside `input`, and `output` must hold this rank's.
+    pub unsafe fn reduce(
+        &mut self,
+        stream: CUstream,
+        input: Region,
+        slices: &[Range<usize>],
+        output: Region,
+    ) -> Result<()> {
+        debug_assert!(slices[self.rank].len() <= output.length);
+        self.launch(stream, |comm| {
+            for (owner, slice) in slices.iter().enumerate().filter(|(_, slice)| !slice.is_empty()) {
+                let (from, to, sum) = (input.pointer(slice.start), output.pointer(0), sys::ncclRedOp_t::ncclSum);
+                // SAFETY: the caller vouches for the regions and the stream, and only the owner's output is written.
+                queued(unsafe {
+                    sys::ncclReduce(from, to, slice.len(), ncclFloat32, sum, owner as i32, comm, stream.cast())
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs `calls` as one group and waits until the GPU has finished them. After a failure the communicator is
+    /// aborted, so that no kernel goes on using the caller's memory.
+    fn launch(&mut self, stream: CUstream, calls: impl FnOnce(sys::ncclComm_t) -> Result<()>) -> Result<()> {
+        if self.comm.is_null() {
+            return Err(Error::Nccl("the communicator was aborted after an earlier failure".into()));
+        }
+        let outcome = self.try_launch(stream, calls);
+        if outcome.is_err() {
+            self.abort();
+        }
+        outcome
+    }
+
+    fn try_launch(&self, stream: CUstream, calls: impl FnOnce(sys::ncclComm_t) -> Result<()>) -> Result<()> {
+        let deadline = Instant::now() + self.timeout;
+        // SAFETY: the context is retained for good, and the group is ended whatever `calls` returns.
+        let (called, ended) = unsafe {
+            cuda::ctx::set_current(self.context).map_err(driver)?;
+            queued(sys::ncclGroupStart())?;
+            (calls(self.comm), sys::ncclGroupEnd())
+        };
+        called?;
+        self.settle(ended, deadline)?;
+        // SAFETY: the event lives as long as `self`, and the stream during the call.
+        unsafe { cuda::event::record(self.done, stream) }.map_err(driver)?;
+        loop {
+            // SAFETY: as above.
+            match unsafe { cuda::event::query(self.done) } {
+                Ok(()) => return Ok(()),
+                Err(error) if error.0 == CUresult::CUDA_ERROR_NOT_READY => queued(self.poll(deadline)?)?,
+                Err(error) => return Err(driver(error)),
+            }
+        }
+    }
+
+    /// A non-blocking call has queued its work only once it stops being in progress.
+    fn settle(&self, mut status: ncclResult_t, deadline: Instant) -> Result<()> {
+        while status == ncclResult_t::ncclInProgress {
+            status = self.poll(deadline)?;
+        }
+        queued(status)
+    }
+
+    fn poll(&self, deadline: Instant) -> Result<ncclResult_t> {
+        if Instant::now() > deadline {
+            let seconds = self.timeout.as_secs();
+            return Err(Error::Nccl(format!(
+                "no answer from a peer within {seconds} s (`collective.timeout_seconds`)"
+            )));
+        }
+        std::thread::yield_now();
+        let mut status = ncclResult_t::ncclSuccess;
+        // SAFETY: `comm` is live until `abort`, after which nothing polls.
+        queued(unsafe { sys::ncclCommGetAsyncError(self.comm, &mut status) })?;
+        Ok(status)
+    }
+
+    /// `ncclCommDestroy` can wait for ever on a dead peer; this cannot.
+    fn abort(&mut self) {
+        if !self.comm.is_null() {
+            // SAFETY: `comm` is live, and is replaced so that it is never used again.
+            unsafe { sys::ncclCommAbort(std::mem::replace(&mut self.comm, null_mut())) };
+        }
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        self.abort();
+        // SAFETY: the event is not used again.
+        let _ = unsafe { cuda::event::destroy(self.done) };
+    }
+}
+
+fn queued(status: ncclResult_t) -> Result<()> {
+    match status {
+        ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress => Ok(()),
+        other => Err(failure(other)),
+    }
+}
+
+fn failure(status: ncclResult_t) -> Error {
+    // SAFETY: NCCL returns a static string that ends with a NUL.
+    let text = unsafe { CStr::from_ptr(sys::ncclGetErrorString(status)) };
+    Error::Nccl(text.to_string_lossy().into_owned())
+}
+
+fn driver(error: cuda::DriverError) -> Error {
+    Error::Nccl(format!("the CUDA driver answered {:?}", error.0))
+}
+
+/// NCCL's `NCCL_CONFIG_INITIALIZER`, with blocking turned off.
+fn non_blocking() -> sys::ncclConfig_t {
+    const UNSET: i32 = i32::MIN;
+    sys::ncclConfig_t {
+        size: size_of::<sys::ncclConfig_t>(),
+        magic: 0xcafe_beef,
+        // The release whose layout the bindings have, not the one that is loaded.
+        version: 23000,
+        blocking: 0,
+        cgaClusterSize: UNSET,
+        minCTAs: UNSET,
+        maxCTAs: UNSET,
+        netName: null(),
+        splitShare: UNSET,
+        trafficClass: UNSET,
+        commName: null(),
+        collnetEnable: UNSET,
+        CTAPolicy: UNSET,
+        shrinkShare: UNSET,
+        nvlsCTAs: UNSET,
+        nChannelsPerNetPeer: UNSET,
+        nvlinkCentricSched: UNSET,
+        graphUsageMode: UNSET,
+        numRmaCtx: UNSET,
+        maxP2pPeers: UNSET,
+    }
+}
