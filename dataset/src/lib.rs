@@ -1,1 +1,65 @@
-//! Shard format, import, sample order and the streaming loader.
+//! Robot datasets for `lockstep`: the shard format, import, the sample order and a streaming loader.
+//!
+//! A dataset is immutable Parquet shards and a manifest in a [`Store`]. Which sample a (step, slot) gets depends on
+//! the seed and the dataset alone, so a loader has no state to save. Every call blocks, and must come from a plain
+//! thread rather than an async task.
+//!
+//! ```
+//! use lockstep_dataset::{Loader, LoaderConfig, SynthOptions, synth};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let options = SynthOptions { episodes: 1, seed: 0, holdout: None, stride: 16 };
+//! let dataset = synth(&folder.path().to_string_lossy(), &options, &|_, _| {})?;
+//!
+//! let config = LoaderConfig { seed: 0, global_batch: 8, slots: 4..8, first_step: 90_000, blocks: 4, width: 64 };
+//! assert_eq!(Loader::start(&dataset, config)?.next_batch()?.len(), 4);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod dataset;
+mod eef62;
+mod episode;
+mod error;
+mod held_out;
+mod loader;
+mod manifest;
+mod order;
+mod pixels;
+mod pool;
+mod random;
+mod robot;
+mod sample;
+mod shard;
+mod statistics;
+mod store;
+mod summary;
+mod synth;
+mod verify;
+mod writer;
+
+pub use bytes::Bytes;
+pub use dataset::Dataset;
+pub use error::{Error, Result};
+pub use held_out::HeldOutEpisode;
+pub use loader::{Loader, LoaderConfig};
+pub use manifest::{Encoder, Skipped};
+pub use order::{Order, Pick};
+pub use random::Random;
+pub use robot::{ActionKind, Camera, Robot, Touch, View};
+pub use sample::Sample;
+pub use statistics::{Quantiles, Statistics};
+pub use store::{Object, Store};
+pub use summary::Summary;
+pub use synth::{SynthOptions, synth};
+
+/// Frames in a block, which is also the distance between the anchors of a sample's blocks.
+pub const HORIZON: usize = 16;
+/// Frames a second, in every dataset.
+pub const RATE_HZ: u32 = 20;
+/// The most blocks that a sample can have.
+pub const MAX_BLOCKS: usize = 4;
+/// A block anchored at t holds touch for frames t-15 ..= t+12, so its window at offset o is frames o..o+16 of these.
+pub const TOUCH_FRAMES: usize = 28;
+
+/// Told how many units of work are done, and how many there are. Called from several threads.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

@@ -1,0 +1,88 @@
+//! Held-out episodes, for evaluation.
+
+use bytes::Bytes;
+
+use crate::manifest::Shard;
+use crate::shard::Rows;
+use crate::{Dataset, Error, HORIZON, Result, Sample};
+
+/// A held-out episode, in memory. It has a sample at every frame, whatever the dataset's stride.
+pub struct HeldOutEpisode {
+    dataset: Dataset,
+    shard: usize,
+    width: usize,
+    groups: Vec<Rows>,
+    /// The group and the row that is anchored at each frame.
+    anchors: Vec<(usize, usize)>,
+}
+
+impl Dataset {
+    /// Reads one of [`Dataset::held_out`]. Its samples are padded to `width` columns.
+    pub fn held_out_episode(&self, id: u64, width: usize) -> Result<HeldOutEpisode> {
+        self.robot().check_fits(width)?;
+        let shards = &self.manifest().shards;
+        let Some(shard) = shards.iter().position(|shard| shard.held_out && shard.episode == id) else {
+            return Err(Error::Invalid(format!("{} holds out episodes {:?}, not {id}", self.url(), self.held_out())));
+        };
+        let groups = self.read_shard(&shards[shard])?.collect::<Result<_>>()?;
+        let mut anchors = vec![(0, 0); shards[shard].frames];
+        for (index, group) in shards[shard].groups.iter().enumerate() {
+            (0..group.samples as usize).for_each(|row| anchors[group.frame + row * HORIZON] = (index, row));
+        }
+        Ok(HeldOutEpisode { dataset: self.clone(), shard, width, groups, anchors })
+    }
+}
+
+impl HeldOutEpisode {
+    pub fn frames(&self) -> usize {
+        self.anchors.len()
+    }
+
+    pub fn task(&self) -> &str {
+        &self.shard().task
+    }
+
+    /// The frames at which a sample starts.
+    pub fn starts(&self) -> Vec<usize> {
+        (0..self.frames()).collect()
+    }
+
+    /// The sample of one block anchored at `start`. Panics unless that is one of [`HeldOutEpisode::starts`].
+    pub fn sample(&self, start: usize) -> Sample {
+        let (group, row) = self.anchors[start];
+        Sample::assemble(&self.dataset, &self.groups[group], row, 1, self.width)
+    }
+
+    /// `[width]`: the prediction that is always the mean of the training targets.
+    pub fn mean_baseline(&self) -> Vec<f32> {
+        self.normalised(self.dataset.statistics().action.mean.iter().map(|&mean| mean as f32).collect())
+    }
+
+    /// `[width]`: the prediction that the robot stays where it is at `start`. `None` if actions are not positions.
+    pub fn repeat_baseline(&self, start: usize) -> Option<Vec<f32>> {
+        let ((group, row), robot) = (self.anchors[start], self.dataset.robot());
+        robot.actions_match_state().then(|| {
+            let state = self.groups[group].state.row(row);
+            let mut action = state.to_vec();
+            robot.actions_to_targets(state, &mut action);
+            self.normalised(action)
+        })
+    }
+
+    /// Fetches one JPEG for each frame, or none if the robot has no camera.
+    pub fn head_camera(&self) -> Result<Vec<Bytes>> {
+        let Some(film) = &self.shard().head_camera else { return Ok(Vec::new()) };
+        let mut bytes = self.dataset.read_file(&film.file)?;
+        Ok(film.frame_sizes.iter().map(|&size| bytes.split_to(size)).collect())
+    }
+
+    fn normalised(&self, mut action: Vec<f32>) -> Vec<f32> {
+        self.dataset.statistics().action.normalise(&mut action);
+        action.resize(self.width, 0.0);
+        action
+    }
+
+    fn shard(&self) -> &Shard {
+        &self.dataset.manifest().shards[self.shard]
+    }
+}

@@ -1,0 +1,186 @@
+//! Streams one rank's samples. A background thread plans some steps ahead, starts the downloads that those steps
+//! need, and decodes and assembles batches as the downloads arrive.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::RemoteHandle;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::error::require;
+use crate::shard::{Rows, rows_between_samples};
+use crate::store::runtime;
+use crate::{Dataset, Error, MAX_BLOCKS, Order, Result, Sample};
+
+const STEPS_PLANNED: usize = 16;
+const BATCHES_READY: usize = 2;
+const DOWNLOADS_IN_FLIGHT: usize = 16;
+/// With these two, a global position cannot overflow.
+const MAX_BATCH: usize = 1 << 20;
+const MAX_STEP: u64 = 1 << 40;
+
+#[derive(Clone, Debug)]
+pub struct LoaderConfig {
+    pub seed: u64,
+    pub global_batch: usize,
+    /// This rank's part of the global batch.
+    pub slots: Range<usize>,
+    /// Counted from 0.
+    pub first_step: u64,
+    /// Blocks in a sample.
+    pub blocks: usize,
+    /// State and actions are padded to this many columns.
+    pub width: usize,
+}
+
+/// Dropping it cancels its downloads and waits for nothing.
+pub struct Loader {
+    batches: mpsc::Receiver<Result<Vec<Sample>>>,
+    failure: Option<Error>,
+}
+
+impl Loader {
+    pub fn start(dataset: &Dataset, config: LoaderConfig) -> Result<Loader> {
+        let LoaderConfig { global_batch, ref slots, first_step, blocks, .. } = config;
+        require!(global_batch <= MAX_BATCH, "a global batch of {global_batch} is above the limit of {MAX_BATCH}");
+        require!(first_step <= MAX_STEP, "step {first_step} is above the limit of {MAX_STEP}");
+        require!(!slots.is_empty() && slots.end <= global_batch, "a batch of {global_batch} has no slots {slots:?}");
+        require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");
+        dataset.robot().check_fits(config.width)?;
+
+        let (sender, batches) = mpsc::channel(BATCHES_READY);
+        let (runtime, dataset) = (runtime()?, dataset.clone());
+        let run = move || {
+            runtime.block_on(async {
+                tokio::select! {
+                    () = sender.closed() => {}
+                    Err(error) = produce(dataset, config, &sender) => drop(sender.send(Err(error)).await),
+                }
+            })
+        };
+        let spawned = std::thread::Builder::new().name("loader".into()).spawn(run);
+        spawned.map_err(|error| Error::System(format!("cannot start the loader's thread: {error}")))?;
+        Ok(Loader { batches, failure: None })
+    }
+
+    /// The next step's samples for this rank's slots, in order. After an error, every call returns that error.
+    pub fn next_batch(&mut self) -> Result<Vec<Sample>> {
+        let stopped = || self.failure.clone().unwrap_or(Error::System("the loader's thread has stopped".into()));
+        let batch = futures::executor::block_on(self.batches.recv()).unwrap_or_else(|| Err(stopped()));
+        batch.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}
+
+async fn produce(dataset: Dataset, config: LoaderConfig, batches: &mpsc::Sender<Result<Vec<Sample>>>) -> Result<()> {
+    let mut planner = Planner::new(&dataset, &config)?;
+    let mut planned: VecDeque<_> = (0..STEPS_PLANNED).map(|_| planner.next_step()).collect();
+    while let Some(step) = planned.pop_front() {
+        let mut batch = Vec::with_capacity(step.len());
+        for (group, row) in step {
+            batch.push(Sample::assemble(&dataset, group.rows(&dataset).await?, row, config.blocks, config.width));
+        }
+        if batches.send(Ok(batch)).await.is_err() {
+            break;
+        }
+        planned.push_back(planner.next_step());
+    }
+    Ok(())
+}
+
+/// A group, and the row of it at which a sample starts. A group stays in memory while any of these points to it.
+type Start = (Rc<SharedGroup>, usize);
+
+struct Planner {
+    dataset: Dataset,
+    order: Order,
+    step: u64,
+    first_slot: usize,
+    /// The rest of each lane's window.
+    lanes: Vec<VecDeque<Start>>,
+    /// The shard of each training group, and its index there.
+    places: Vec<(usize, usize)>,
+    in_use: HashMap<usize, Weak<SharedGroup>>,
+    downloads: Arc<Semaphore>,
+}
+
+impl Planner {
+    fn new(dataset: &Dataset, config: &LoaderConfig) -> Result<Planner> {
+        let shards = &dataset.manifest().shards;
+        let training = (0..shards.len()).filter(|&shard| !shards[shard].held_out);
+        let places: Vec<_> = training.flat_map(|s| (0..shards[s].groups.len()).map(move |index| (s, index))).collect();
+        let sizes = places.iter().map(|&(shard, index)| shards[shard].groups[index].samples).collect();
+        Ok(Planner {
+            dataset: dataset.clone(),
+            order: Order::new(config.seed, config.global_batch, sizes)?,
+            step: config.first_step,
+            first_slot: config.slots.start,
+            lanes: vec![VecDeque::new(); config.slots.len()],
+            places,
+            in_use: HashMap::new(),
+            downloads: Arc::new(Semaphore::new(DOWNLOADS_IN_FLIGHT)),
+        })
+    }
+
+    fn next_step(&mut self) -> Vec<Start> {
+        for lane in 0..self.lanes.len() {
+            if self.lanes[lane].is_empty() {
+                let picks = self.order.window_from(self.step, self.first_slot + lane);
+                self.lanes[lane] = picks.into_iter().map(|pick| self.start(pick.group, pick.sample)).collect();
+            }
+        }
+        self.step += 1;
+        self.in_use.retain(|_, group| group.strong_count() > 0);
+        let starts: Vec<Start> = self.lanes.iter_mut().filter_map(VecDeque::pop_front).collect();
+        starts.iter().for_each(|(group, _)| group.request(&self.dataset, &self.downloads));
+        starts
+    }
+
+    fn start(&mut self, group: usize, sample: u32) -> Start {
+        let (shard, index) = self.places[group];
+        let known = self.in_use.entry(group).or_default();
+        let shared = known.upgrade().unwrap_or_else(|| Rc::new(SharedGroup { shard, index, ..SharedGroup::default() }));
+        *known = Rc::downgrade(&shared);
+        (shared, sample as usize * rows_between_samples(self.dataset.manifest().shards[shard].stride))
+    }
+}
+
+/// A row group that is downloaded and decoded once, however many lanes need it.
+#[derive(Default)]
+struct SharedGroup {
+    shard: usize,
+    index: usize,
+    requested: Cell<bool>,
+    download: Cell<Option<RemoteHandle<Result<Bytes>>>>,
+    rows: OnceCell<Rows>,
+}
+
+impl SharedGroup {
+    fn request(&self, dataset: &Dataset, downloads: &Arc<Semaphore>) {
+        if self.requested.replace(true) {
+            return;
+        }
+        let (dataset, downloads, shard, index) = (dataset.clone(), downloads.clone(), self.shard, self.index);
+        let download = async move {
+            let _turn = downloads.acquire().await;
+            let shard = &dataset.manifest().shards[shard];
+            dataset.fetch_group(shard, &shard.groups[index]).await
+        };
+        let (task, handle) = download.remote_handle();
+        tokio::spawn(task);
+        self.download.set(Some(handle));
+    }
+
+    async fn rows(&self, dataset: &Dataset) -> Result<&Rows> {
+        if let Some(download) = self.download.take() {
+            let shard = &dataset.manifest().shards[self.shard];
+            let rows = dataset.decode(shard, &shard.groups[self.index], &download.await?)?;
+            return Ok(self.rows.get_or_init(|| rows));
+        }
+        Ok(self.rows.get().expect("a group is requested when its step is planned"))
+    }
+}

@@ -1,0 +1,60 @@
+//! The `pixels` encoder: the 160×320 tile of views, averaged down 4× and folded 4×4 into channels.
+
+use half::f16;
+use image::RgbImage;
+use image::codecs::jpeg::JpegEncoder;
+
+use crate::episode::Series;
+use crate::{Encoder, Error, Result, View};
+
+const FOLD: usize = 4;
+const LATENT: [usize; 3] = [3 * FOLD * FOLD, 10, 20];
+/// The size of one view after averaging.
+pub(crate) const VIEW_HEIGHT: usize = LATENT[1] * FOLD / 2;
+pub(crate) const VIEW_WIDTH: usize = LATENT[2] * FOLD / 2;
+const JPEG_QUALITY: u8 = 85;
+
+pub(crate) fn encoder() -> Encoder {
+    Encoder { name: "pixels".into(), identity: "pixels-1".into(), latent: LATENT }
+}
+
+/// The latents of an episode whose views are all black.
+pub(crate) fn black(frames: usize) -> Series<f16> {
+    let width = LATENT.iter().product();
+    Series { width, values: vec![f16::NEG_ONE; frames * width] }
+}
+
+/// Puts one view into a latent. The picture's size is a whole multiple of the view's, and is averaged down to it.
+pub(crate) fn paint(latent: &mut [f16], view: View, picture: &RgbImage) {
+    let (top, left) = match view {
+        View::Head => (0, 0),
+        View::RightWrist => (0, VIEW_WIDTH),
+        View::LeftWrist => (VIEW_HEIGHT, 0),
+    };
+    let factor = picture.width() as usize / VIEW_WIDTH;
+    let (pixels, _) = picture.as_raw().as_chunks::<3>();
+    let scale = 2.0 / (255 * factor * factor) as f32;
+    for (y, band) in (top..).zip(pixels.chunks_exact(VIEW_WIDTH * factor * factor)) {
+        let mut sums = [[0u32; 3]; VIEW_WIDTH];
+        for line in band.chunks_exact(VIEW_WIDTH * factor) {
+            for (sum, run) in sums.iter_mut().zip(line.chunks_exact(factor)) {
+                run.iter().for_each(|pixel| (0..3).for_each(|colour| sum[colour] += u32::from(pixel[colour])));
+            }
+        }
+        for (x, sum) in (left..).zip(sums) {
+            for (colour, sum) in sum.into_iter().enumerate() {
+                let channel = (colour * FOLD + y % FOLD) * FOLD + x % FOLD;
+                let at = (channel * LATENT[1] + y / FOLD) * LATENT[2] + x / FOLD;
+                latent[at] = f16::from_f32(sum as f32 * scale - 1.0);
+            }
+        }
+    }
+}
+
+/// A frame of the monitoring video.
+pub(crate) fn jpeg(picture: &RgbImage) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let encoded = JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY).encode_image(picture);
+    encoded.map_err(|error| Error::Invalid(format!("cannot store a camera frame as JPEG: {error}")))?;
+    Ok(bytes)
+}

@@ -1,0 +1,222 @@
+//! Objects under one prefix of a folder or a bucket.
+
+mod connect;
+mod retry;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use tokio::runtime::Runtime;
+
+use crate::{Error, Result};
+
+/// An object larger than two parts is uploaded in parts.
+const PART_BYTES: usize = 8 << 20;
+const MAX_PARTS: usize = 10_000;
+const PARTS_IN_FLIGHT: usize = 4;
+const DELETES_IN_FLIGHT: usize = 8;
+
+/// A prefix in a local folder or in `s3://`, `gs://` or `az://`. Keys are relative to it, with `/` between parts.
+#[derive(Clone)]
+pub struct Store(Arc<Connection>);
+
+struct Connection {
+    objects: Box<dyn ObjectStore>,
+    prefix: Path,
+    place: Place,
+    /// How long a store that has answered before may fail.
+    patience: Duration,
+    answered: AtomicBool,
+}
+
+enum Place {
+    Folder(PathBuf),
+    Bucket { url: String, endpoint: Option<String>, credentials: &'static str },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Object {
+    /// Relative to the store's root.
+    pub key: String,
+    pub size: u64,
+}
+
+/// One small runtime serves the whole process, since many ranks may share a machine.
+pub(crate) fn runtime() -> Result<&'static Runtime> {
+    static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(2).max_blocking_threads(8).thread_name("store").enable_all().build()
+    });
+    RUNTIME.as_ref().map_err(|error| Error::System(format!("cannot start the storage threads: {error}")))
+}
+
+impl Store {
+    /// Opens a path or a URL, set up by the provider's environment variables. Creates and contacts nothing.
+    pub fn open(url: &str) -> Result<Store> {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        Store::with_variables(url, std::env::vars_os().filter_map(text))
+    }
+
+    /// Like [`Store::open`], with these variables in place of the environment's.
+    pub fn with_variables(url: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Store> {
+        Ok(Store(Arc::new(connect::connect(url, &variables.into_iter().collect())?)))
+    }
+
+    /// The absolute path or URL of a key, for people. The key `""` is the root.
+    pub fn url(&self, key: &str) -> String {
+        match &self.0.place {
+            Place::Folder(root) if key.is_empty() => root.display().to_string(),
+            Place::Folder(root) => root.join(key).display().to_string(),
+            Place::Bucket { url, .. } if key.is_empty() => url.clone(),
+            Place::Bucket { url, .. } => format!("{url}/{key}"),
+        }
+    }
+
+    pub fn local_path(&self, key: &str) -> Option<PathBuf> {
+        match &self.0.place {
+            Place::Folder(root) if key.is_empty() => Some(root.clone()),
+            Place::Folder(root) => Some(root.join(key)),
+            Place::Bucket { .. } => None,
+        }
+    }
+
+    /// `None` if the object is absent. A missing bucket is an error.
+    pub fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        let path = self.path(key)?;
+        let read = || async { self.0.objects.get(&path).await?.bytes().await };
+        runtime()?.block_on(self.retry("read", key, || async { retry::found(read().await) }))
+    }
+
+    /// Returns fewer bytes than asked, or none, if the object ends early.
+    pub fn get_range(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        runtime()?.block_on(self.fetch_range(key, range))
+    }
+
+    pub(crate) async fn fetch_range(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        let (objects, path) = (&self.0.objects, self.path(key)?);
+        let read = || async {
+            if range.is_empty() {
+                return objects.head(&path).await.map(|_| Bytes::new());
+            }
+            match objects.get_range(&path, range.clone()).await {
+                // A range that starts past the end is an error, and each kind of store words it differently.
+                Err(error) if retry::may_be_out_of_range(&error) => match objects.head(&path).await {
+                    Ok(object) if object.size <= range.start => Ok(Bytes::new()),
+                    _ => Err(error),
+                },
+                other => other,
+            }
+        };
+        self.retry("read", key, || async { retry::found(read().await) }).await
+    }
+
+    /// Readers see the old object or the whole new one. A local file is on the disk when this returns.
+    pub fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let path = self.path(key)?;
+        let in_parts = bytes.len() > 2 * PART_BYTES && matches!(self.0.place, Place::Bucket { .. });
+        runtime()?.block_on(self.retry("write", key, || async {
+            if in_parts {
+                self.put_parts(&path, &bytes).await
+            } else {
+                self.0.objects.put(&path, bytes.clone().into()).await.map(drop)
+            }
+        }))
+    }
+
+    async fn put_parts(&self, path: &Path, bytes: &Bytes) -> object_store::Result<()> {
+        let mut upload = self.0.objects.put_multipart(path).await?;
+        let parts = bytes.chunks(PART_BYTES.max(bytes.len().div_ceil(MAX_PARTS)));
+        let sent = stream::iter(parts)
+            .map(|part| upload.put_part(bytes.slice_ref(part).into()))
+            .buffer_unordered(PARTS_IN_FLIGHT)
+            .try_collect::<()>()
+            .await;
+        let outcome = match sent {
+            Ok(()) => upload.complete().await.map(drop),
+            Err(error) => Err(error),
+        };
+        if outcome.is_err() {
+            // Abandoned parts are billed. The first error is the one worth reporting.
+            upload.abort().await.ok();
+        }
+        outcome
+    }
+
+    /// Writes only if the key is absent, and says whether the object now holds these bytes.
+    /// Writers that race must therefore each send different bytes.
+    pub fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        let (objects, path) = (&self.0.objects, self.path(key)?);
+        runtime()?.block_on(self.retry("write", key, || async {
+            let Err(error) = objects.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await else {
+                return Ok(true);
+            };
+            // The write may have landed although its answer was lost.
+            match retry::found(async { objects.get(&path).await?.bytes().await }.await)? {
+                Some(stored) => Ok(stored == bytes),
+                None => Err(error),
+            }
+        }))
+    }
+
+    /// Every object below a folder, at any depth, sorted by key. `prefix` matches whole parts of a key.
+    pub fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+        let path = self.path(prefix)?;
+        let list = || self.0.objects.list(Some(&path)).try_collect::<Vec<_>>();
+        let listing = runtime()?.block_on(self.retry("list", prefix, list))?;
+        let relative = |object: object_store::ObjectMeta| {
+            let key: Path = object.location.prefix_match(&self.0.prefix)?.collect();
+            Some(Object { key: key.into(), size: object.size })
+        };
+        let mut objects: Vec<Object> = listing.into_iter().filter_map(relative).collect();
+        objects.sort();
+        Ok(objects)
+    }
+
+    /// Deleting an absent object succeeds.
+    pub fn delete(&self, key: &str) -> Result<()> {
+        runtime()?.block_on(self.remove(key))
+    }
+
+    async fn remove(&self, key: &str) -> Result<()> {
+        let path = self.path(key)?;
+        self.retry("delete", key, || async { retry::found(self.0.objects.delete(&path).await) }).await.map(drop)
+    }
+
+    /// Deletes everything below a folder. A local folder goes too, with what interrupted writes left in it.
+    pub fn delete_folder(&self, prefix: &str) -> Result<()> {
+        self.path(prefix)?;
+        if let Some(folder) = self.local_path(prefix) {
+            return match std::fs::remove_dir_all(folder) {
+                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                    Err(retry::local_failure("delete", self.url(prefix), &error))
+                }
+                _ => Ok(()),
+            };
+        }
+        let objects = self.list(prefix)?;
+        let deletes = stream::iter(&objects).map(|object| self.remove(&object.key));
+        runtime()?.block_on(deletes.buffer_unordered(DELETES_IN_FLIGHT).try_collect())
+    }
+
+    fn path(&self, key: &str) -> Result<Path> {
+        match Path::parse(key) {
+            Ok(path) if !key.starts_with('/') => Ok(self.0.prefix.parts().chain(path.parts()).collect()),
+            _ => Err(Error::Invalid(format!("{key:?} is not the name of an object inside {}", self.url("")))),
+        }
+    }
+}
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_tuple("Store").field(&self.url("")).finish()
+    }
+}

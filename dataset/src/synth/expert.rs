@@ -1,0 +1,42 @@
+//! The demonstrator. It keeps no memory and reads no clock, so it can take over from any state.
+
+use super::scene::{FRAME_SECONDS, OPEN, SURFACE, Scene, TRACKING, eef62_of, natural_pose};
+use crate::eef62::{self, Vector, add, length, scale, sub, unit};
+
+/// In metres a second.
+const REACH_SPEED: f32 = 0.35;
+const CARRY_SPEED: f32 = 0.065;
+/// Near its handle a hand moves at this many times the distance a second.
+const APPROACH_RATE: f32 = 4.0;
+/// The fingers close while the hands cover these distances from the handles.
+const CLOSING: (f32, f32) = (0.14, 0.02);
+const LIFT: f32 = 0.09;
+/// Closure beyond the handle's surface, without a load and for each unit of it.
+const LIGHT_SQUEEZE: f32 = 0.04;
+const SQUEEZE_PER_LOAD: f32 = 0.6;
+
+/// The absolute EEF62 target for this frame.
+pub(super) fn act(scene: &Scene) -> [f32; eef62::WIDTH] {
+    let gaps = scene.hands.each_ref().map(|hand| sub(scene.handle(hand), hand.pose.position));
+    // The hand with further to go sets the pace, so that both arrive together.
+    let distance = length(gaps[0]).max(length(gaps[1]));
+    let rate = APPROACH_RATE.min(REACH_SPEED / distance.max(1e-6));
+    let closed = ((CLOSING.0 - distance) / (CLOSING.0 - CLOSING.1)).clamp(0.0, 1.0);
+    let carry = if scene.is_held() { carry_velocity(scene) } else { [0.0; 3] };
+    eef62_of([0, 1].map(|index| {
+        let hand = &scene.hands[index];
+        let velocity = add(carry, scale(gaps[index], rate));
+        let target = add(hand.pose.position, scale(velocity, FRAME_SECONDS / TRACKING));
+        let closure = OPEN + closed * (SURFACE + LIGHT_SQUEEZE - OPEN) + SQUEEZE_PER_LOAD * scene.load(hand);
+        (natural_pose(target, hand.side), closure)
+    }))
+}
+
+/// Up, across, and down again as the mat comes near.
+fn carry_velocity(scene: &Scene) -> Vector {
+    let across = [scene.mat[0] - scene.pot[0], scene.mat[1] - scene.pot[1], 0.0];
+    let remaining = length(across);
+    let height = LIFT.min(0.8 * (remaining - 0.01));
+    let climb = (3.0 * (height - scene.pot[2])).min(1.5 * CARRY_SPEED);
+    add(scale(unit(across), CARRY_SPEED.min(APPROACH_RATE * remaining)), [0.0, 0.0, climb])
+}

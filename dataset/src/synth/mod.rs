@@ -1,0 +1,92 @@
+//! A synthetic two-handed task: take a pot by both handles and carry it to a mat.
+//!
+//! The pictures show where the pot and the mat are. A weight rolls about inside the closed pot, and each hand must
+//! squeeze in proportion to the load on its handle. The fingers stop at the handle however hard they are told to
+//! close, so only touch shows that load.
+
+mod canvas;
+mod expert;
+mod render;
+mod scene;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rayon::prelude::*;
+
+use crate::episode::{Episode, Series};
+use crate::error::require;
+use crate::writer::{MAX_EPISODES, Notes, write_dataset};
+use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, View, eef62, pixels};
+use render::render;
+use scene::{Scene, TOUCH};
+
+const TASK: &str = "Carry the pot to the mat with both hands.";
+/// The expert needs 6 to 8 s.
+const MAX_FRAMES: usize = 200;
+const HEAD_CAMERA_HEIGHT: usize = 240;
+
+#[derive(Clone, Debug)]
+pub struct SynthOptions {
+    pub episodes: usize,
+    pub seed: u64,
+    /// By default a tenth of the episodes, and at least one if there are two.
+    pub holdout: Option<usize>,
+    pub stride: usize,
+}
+
+/// Writes demonstrations of the task. Progress is counted in episodes.
+pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Dataset> {
+    let &SynthOptions { episodes, seed, holdout, stride } = options;
+    require!((1..=MAX_EPISODES).contains(&episodes), "--episodes is {episodes}, but must be from 1 to {MAX_EPISODES}");
+    let holdout = holdout.unwrap_or((episodes / 10).max(1).min(episodes - 1));
+    require!(holdout < episodes, "--holdout {holdout} leaves none of the {episodes} episodes to train on");
+
+    write_dataset(out, robot(), pixels::encoder(), stride, |writer| {
+        let done = AtomicU64::new(0);
+        // Held-out episodes take longest, so they go first.
+        (0..episodes).rev().par_bridge().try_for_each(|id| {
+            let held_out = id >= episodes - holdout;
+            writer.add(demonstrate(seed, id as u64, held_out)?, held_out)?;
+            progress(done.fetch_add(1, Relaxed) + 1, episodes as u64);
+            Ok(())
+        })?;
+        Ok(Notes::default())
+    })
+}
+
+fn robot() -> Robot {
+    let cameras = ["head_left", "left_wrist", "right_wrist"].into_iter().zip(View::ALL);
+    Robot {
+        name: "synthetic".into(),
+        state_names: eef62::names(),
+        action_names: eef62::names(),
+        actions: ActionKind::Eef62,
+        grippers: Vec::new(),
+        touch: Some(TOUCH),
+        cameras: cameras.map(|(name, view)| Camera { name: name.into(), view }).collect(),
+    }
+}
+
+fn demonstrate(seed: u64, id: u64, with_head_camera: bool) -> Result<Episode> {
+    let mut scene = Scene::new(&mut Random::new(seed, id, 0, "scene"));
+    let mut sensor_noise = Random::new(seed, id, 0, "touch noise");
+    let (mut states, mut actions) = (Series::new(eef62::WIDTH), Series::new(eef62::WIDTH));
+    let mut touch = Series::new(TOUCH.fingers * TOUCH.channels);
+    let (mut latent, mut head_camera) = (pixels::black(0), Vec::new());
+    while !scene.is_done() && states.len() < MAX_FRAMES {
+        let mut tile = pixels::black(1).values;
+        for view in View::ALL {
+            pixels::paint(&mut tile, view, &render(&scene, view, pixels::VIEW_HEIGHT));
+        }
+        latent.values.append(&mut tile);
+        if with_head_camera {
+            head_camera.push(pixels::jpeg(&render(&scene, View::Head, HEAD_CAMERA_HEIGHT))?);
+        }
+        let action = expert::act(&scene);
+        states.values.extend(scene.state());
+        touch.values.extend(scene.touch(&mut sensor_noise));
+        actions.values.extend(action);
+        scene.step(&action);
+    }
+    Ok(Episode { id, task: TASK.into(), state: states, action: actions, touch: Some(touch), latent, head_camera })
+}
