@@ -55,6 +55,12 @@ pub(crate) fn change_poses(state: &[f32], rows: &mut [f32], change: impl Fn(&Pos
     }
 }
 
+/// Whether an arm's two columns are, as recorded, those of a rotation matrix. Joint angles will not be by chance.
+pub(crate) fn is_orthonormal(arm: &[f32]) -> bool {
+    let [x, y] = [3, 6].map(|at| [arm[at], arm[at + 1], arm[at + 2]]);
+    [dot(x, x) - 1.0, dot(y, y) - 1.0, dot(x, y)].iter().all(|error| error.abs() < 0.05)
+}
+
 pub(crate) fn names() -> Vec<String> {
     let pose = ["x", "y", "z", "r00", "r10", "r20", "r01", "r11", "r21"].map(String::from);
     let arm: Vec<String> = pose.into_iter().chain((0..JOINTS).map(|joint| format!("hand_{joint}"))).collect();

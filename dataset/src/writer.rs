@@ -36,19 +36,24 @@ pub(crate) struct Notes {
     pub warnings: Vec<String>,
 }
 
-/// Makes a dataset of the episodes that `fill` adds. If that fails, what it wrote is removed.
-pub(crate) fn write_dataset(
-    out: &str,
-    robot: Robot,
-    encoder: Encoder,
-    stride: usize,
-    fill: impl FnOnce(&Writer) -> Result<Notes>,
-) -> Result<Dataset> {
+/// Opens the place for a new dataset, so that a wrong one shows before any work.
+pub(crate) fn open_target(out: &str, stride: usize) -> Result<Store> {
     require!((1..=MAX_FRAMES).contains(&stride), "--stride is {stride}, but must be from 1 to {MAX_FRAMES}");
     let store = Store::open(out)?;
     if manifest::newest(&store)?.is_some() {
         return Err(occupied(&store));
     }
+    Ok(store)
+}
+
+/// Makes a dataset of the episodes that `fill` adds. If that fails, what it wrote is removed.
+pub(crate) fn write_dataset(
+    store: Store,
+    robot: Robot,
+    encoder: Encoder,
+    stride: usize,
+    fill: impl FnOnce(&Writer) -> Result<Notes>,
+) -> Result<Dataset> {
     let (layout, pools) = (Layout::new(&robot, &encoder)?, Pools::new(&robot));
     let writer = Writer { store, robot, encoder, layout, stride, pools, written: Mutex::default() };
     match fill(&writer) {

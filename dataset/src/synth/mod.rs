@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use crate::episode::{Episode, Series};
 use crate::error::require;
-use crate::writer::{MAX_EPISODES, Notes, write_dataset};
+use crate::writer::{MAX_EPISODES, Notes, open_target, write_dataset};
 use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, View, eef62, pixels};
 use render::render;
 use scene::{Scene, TOUCH};
@@ -41,7 +41,7 @@ pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Da
     let holdout = holdout.unwrap_or((episodes / 10).max(1).min(episodes - 1));
     require!(holdout < episodes, "--holdout {holdout} leaves none of the {episodes} episodes to train on");
 
-    write_dataset(out, robot(), pixels::encoder(), stride, |writer| {
+    write_dataset(open_target(out, stride)?, robot(), pixels::encoder(), stride, |writer| {
         let done = AtomicU64::new(0);
         // Held-out episodes take longest, so they go first.
         (0..episodes).rev().par_bridge().try_for_each(|id| {
