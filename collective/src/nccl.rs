@@ -10,6 +10,7 @@ use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::result as cuda;
+use cudarc::driver::sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
 use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream};
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclFloat32, ncclResult_t};
 
@@ -31,7 +32,9 @@ impl Region {
 pub struct Nccl {
     comm: sys::ncclComm_t,
     context: CUcontext,
-    done: CUevent,
+    /// Apart from the caller's, so that the GPU computes while values travel.
+    stream: CUstream,
+    event: CUevent,
     rank: usize,
     timeout: Duration,
 }
@@ -65,9 +68,10 @@ impl Nccl {
             cuda::ctx::set_current(context).map_err(driver)?;
             context
         };
-        let done = cuda::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(driver)?;
+        let stream = cuda::stream::create(cuda::stream::StreamKind::NonBlocking).map_err(driver)?;
+        let event = cuda::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING).map_err(driver)?;
         let (mut config, rank, ranks) = (non_blocking(), topology.rank(), topology.ranks());
-        let mut this = Self { comm: null_mut(), context, done, rank, timeout };
+        let mut this = Self { comm: null_mut(), context, stream, event, rank, timeout };
         // SAFETY: both pointers outlive the initialisation, which `settle` waits for.
         let status =
             unsafe { sys::ncclCommInitRankConfig(&mut this.comm, ranks as i32, unique, rank as i32, &mut config) };
@@ -87,9 +91,9 @@ impl Nccl {
         sends: &[(usize, Region)],
         receives: &[(usize, Region)],
     ) -> Result<()> {
-        self.launch(stream, |comm| {
+        self.launch(stream, |comm, stream| {
             for &(rank, region) in sends {
-                // SAFETY: the caller vouches for the region and the stream.
+                // SAFETY: the caller vouches for the region.
                 queued(unsafe {
                     sys::ncclSend(region.pointer(0), region.length, ncclFloat32, rank as i32, comm, stream.cast())
                 })?;
@@ -117,10 +121,10 @@ impl Nccl {
         output: Region,
     ) -> Result<()> {
         debug_assert!(slices[self.rank].len() <= output.length);
-        self.launch(stream, |comm| {
+        self.launch(stream, |comm, stream| {
             for (owner, slice) in slices.iter().enumerate().filter(|(_, slice)| !slice.is_empty()) {
                 let (from, to, sum) = (input.pointer(slice.start), output.pointer(0), sys::ncclRedOp_t::ncclSum);
-                // SAFETY: the caller vouches for the regions and the stream, and only the owner's output is written.
+                // SAFETY: the caller vouches for the regions, and only the owner's output is written.
                 queued(unsafe {
                     sys::ncclReduce(from, to, slice.len(), ncclFloat32, sum, owner as i32, comm, stream.cast())
                 })?;
@@ -129,34 +133,37 @@ impl Nccl {
         })
     }
 
-    /// Runs `calls` as one group and waits until the GPU has finished them. After a failure the communicator is
+    /// Runs `calls` as one group once `after` is through, and waits for them. After a failure the communicator is
     /// aborted, so that no kernel goes on using the caller's memory.
-    fn launch(&mut self, stream: CUstream, calls: impl FnOnce(sys::ncclComm_t) -> Result<()>) -> Result<()> {
+    fn launch(&mut self, after: CUstream, calls: impl FnOnce(sys::ncclComm_t, CUstream) -> Result<()>) -> Result<()> {
         if self.comm.is_null() {
             return Err(Error::Nccl("the communicator was aborted after an earlier failure".into()));
         }
-        let outcome = self.try_launch(stream, calls);
+        let outcome = self.try_launch(after, calls);
         if outcome.is_err() {
             self.abort();
         }
         outcome
     }
 
-    fn try_launch(&self, stream: CUstream, calls: impl FnOnce(sys::ncclComm_t) -> Result<()>) -> Result<()> {
+    fn try_launch(&self, after: CUstream, calls: impl FnOnce(sys::ncclComm_t, CUstream) -> Result<()>) -> Result<()> {
         let deadline = Instant::now() + self.timeout;
-        // SAFETY: the context is retained for good, and the group is ended whatever `calls` returns.
+        // SAFETY: the context is retained for good, the caller vouches for `after`, and the group is ended whatever
+        // `calls` returns. A wait refers to the event's latest record, so the event can be used again below.
         let (called, ended) = unsafe {
             cuda::ctx::set_current(self.context).map_err(driver)?;
+            cuda::event::record(self.event, after).map_err(driver)?;
+            cuda::stream::wait_event(self.stream, self.event, CU_EVENT_WAIT_DEFAULT).map_err(driver)?;
             queued(sys::ncclGroupStart())?;
-            (calls(self.comm), sys::ncclGroupEnd())
+            (calls(self.comm, self.stream), sys::ncclGroupEnd())
         };
         called?;
         self.settle(ended, deadline)?;
-        // SAFETY: the event lives as long as `self`, and the stream during the call.
-        unsafe { cuda::event::record(self.done, stream) }.map_err(driver)?;
+        // SAFETY: the event and the stream live as long as `self`.
+        unsafe { cuda::event::record(self.event, self.stream) }.map_err(driver)?;
         loop {
             // SAFETY: as above.
-            match unsafe { cuda::event::query(self.done) } {
+            match unsafe { cuda::event::query(self.event) } {
                 Ok(()) => return Ok(()),
                 Err(error) if error.0 == CUresult::CUDA_ERROR_NOT_READY => queued(self.poll(deadline)?)?,
                 Err(error) => return Err(driver(error)),
@@ -198,8 +205,8 @@ impl Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         self.abort();
-        // SAFETY: the event is not used again.
-        let _ = unsafe { cuda::event::destroy(self.done) };
+        // SAFETY: neither handle is used again.
+        let _ = unsafe { (cuda::event::destroy(self.event), cuda::stream::destroy(self.stream)) };
     }
 }
 

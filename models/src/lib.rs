@@ -1,1 +1,32 @@
 //! Networks, losses and samplers.
+//!
+//! A model holds no tensors and draws no random numbers. It declares [`Parameter`]s, and is handed their values as
+//! [`Weights`] and its noise as an argument, so storage, ranks and seeds stay with the caller.
+//!
+//! ```
+//! use lockstep_models::fact::{Fact, FactConfig};
+//!
+//! let model = Fact::new(FactConfig::default());
+//! assert_eq!(model.parameters().iter().map(|p| p.elements()).sum::<usize>(), 208_641_216);
+//! ```
+
+pub mod fact;
+mod layers;
+mod ops;
+mod parameters;
+mod weights;
+
+pub use parameters::{Init, Parameter};
+pub use weights::{GradientSink, Weights};
+
+use burn::tensor::{Device, Tensor, TensorData};
+
+/// An f32 tensor of row-major `values`.
+pub fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+/// A tensor's values in row-major order. On a GPU this waits for them.
+pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.into_data().try_into_vec_as().expect("float tensors convert to f32")
+}

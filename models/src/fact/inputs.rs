@@ -1,0 +1,71 @@
+//! What FACT is fed. All of it is normalised f32, and a mask is 1 where something is real and 0 on padding.
+
+use burn::tensor::{Int, Tensor};
+
+#[derive(Clone)]
+pub struct Observation {
+    /// `[B, K, channels, height, width]`
+    pub latent: Tensor<5>,
+    /// `[B, K, W]`
+    pub state: Tensor<3>,
+    /// `[B, W]`
+    pub action_mask: Tensor<2>,
+    /// `[B, W]`
+    pub state_mask: Tensor<2>,
+    pub text: Option<Text>,
+}
+
+#[derive(Clone)]
+pub struct Text {
+    /// `[B, text_len, text_dim]`
+    pub tokens: Tensor<3>,
+    /// `[B, text_len]`
+    pub mask: Tensor<2>,
+}
+
+pub struct Batch {
+    pub observation: Observation,
+    /// `[B, K, 2, H, W]`: actions, then future states.
+    pub target: Tensor<5>,
+    /// `[B, K]`: 0 once a block's anchor is past the end of its episode.
+    pub block_mask: Tensor<2>,
+    /// `[B, K]`: the noise level.
+    pub tau: Tensor<2>,
+    /// `[B, K, 2, H, W]`
+    pub noise: Tensor<5>,
+    /// Needed if, and only if, the model has a force stage.
+    pub force: Option<ForceBatch>,
+}
+
+pub struct ForceBatch {
+    /// `[B, K, frames, fingers, channels]`, ending at each block's anchor plus its offset.
+    pub tactile: Tensor<5>,
+    /// `[B · K]`: each block's offset divided by `refine_every`.
+    pub refinement: Tensor<1, Int>,
+    /// `[B, K]`: 0 where tactile dropout strikes.
+    pub keep: Tensor<2>,
+    /// `[B, K]`, at most `tau_split`.
+    pub tau: Tensor<2>,
+    /// `[B, K, H, W]`
+    pub noise: Tensor<4>,
+    /// `[B, K, 2, H, W]`: where the rollout for the memory starts.
+    pub memory_noise: Tensor<5>,
+}
+
+impl Observation {
+    /// `[B, 1, 2, 1, W]`, to multiply a flow by.
+    pub(super) fn flow_mask(&self) -> Tensor<5> {
+        let [samples, width] = self.action_mask.dims();
+        Tensor::cat(vec![self.action_mask.clone(), self.state_mask.clone()], 1).reshape([samples, 1, 2, 1, width])
+    }
+}
+
+/// The action half, `[B, K, H, W]`, of a flow.
+pub(super) fn actions(flow: Tensor<5>) -> Tensor<4> {
+    flow.narrow(2, 0, 1).squeeze_dim(2)
+}
+
+/// The future-state half of a flow.
+pub(super) fn futures(flow: Tensor<5>) -> Tensor<4> {
+    flow.narrow(2, 1, 1).squeeze_dim(2)
+}

@@ -1,0 +1,49 @@
+//! FACT: a policy over vision, action and touch, trained by flow matching. `docs/model.md` describes it.
+//!
+//! Shapes: B samples, K blocks, H rows in a chunk, W padded columns, T coarse tokens, d and f the stages' widths.
+
+mod coarse;
+mod config;
+mod force;
+mod inputs;
+mod loss;
+mod sampler;
+mod vq;
+
+pub use config::FactConfig;
+pub use inputs::{Batch, ForceBatch, Observation, Text};
+pub use loss::{LOSS_TERMS, Losses};
+pub use sampler::{Plan, Prediction};
+pub use vq::revive_codes;
+
+use crate::parameters::{Parameter, Scope};
+
+pub struct Fact {
+    config: FactConfig,
+    parameters: Vec<Parameter>,
+    coarse: coarse::Coarse,
+    force: Option<force::Force>,
+}
+
+impl Fact {
+    pub fn new(config: FactConfig) -> Self {
+        let mut parameters = Vec::new();
+        let force = config.use_force.then(|| force::Force::new(Scope::root(&mut parameters, "force", false), &config));
+        let coarse = coarse::Coarse::new(Scope::root(&mut parameters, "coarse", true), &config);
+        Self { config, parameters, coarse, force }
+    }
+
+    pub fn config(&self) -> &FactConfig {
+        &self.config
+    }
+
+    /// Gradients arrive roughly from the last of these to the first.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The tactile codebook's place among the parameters.
+    pub fn codebook(&self) -> Option<usize> {
+        self.force.as_ref().map(|force| force.vq.codebook.index)
+    }
+}

@@ -1,0 +1,134 @@
+//! Euler integration of the flow from noise (τ = 1) to actions (τ = 0).
+
+use burn::tensor::Tensor;
+
+use super::coarse::Context;
+use super::force::Memory;
+use super::inputs::{actions, futures};
+use super::{Fact, Observation};
+use crate::Weights;
+
+/// Where the coarse stage stands at `tau_split`.
+pub(super) struct Rollout {
+    pub context: Context,
+    /// `[B, T, d]`: the last layer's output.
+    pub hidden: Tensor<3>,
+    flow: Tensor<5>,
+    /// Zero on padded columns.
+    velocity: Tensor<5>,
+    columns: Tensor<5>,
+}
+
+/// The coarse stage's work for one observation. Refinements start from it without running that stage again.
+pub struct Plan {
+    rollout: Rollout,
+    memory: Option<Memory>,
+    tau_split: f64,
+}
+
+impl Plan {
+    /// `[B, K, H, W]`: the actions at `tau_split`, which are still that much noise.
+    pub fn coarse_actions(&self) -> Tensor<4> {
+        actions(self.rollout.flow.clone())
+    }
+
+    /// `[B, K, H, W]`: the future states after one jump from `tau_split` to 0.
+    pub fn future_states(&self) -> Tensor<4> {
+        futures(self.rollout.flow.clone() - self.rollout.velocity.clone() * self.tau_split)
+    }
+}
+
+/// Open-loop predictions, each `[B, K, H, W]`.
+pub struct Prediction {
+    pub coarse_only: Tensor<4>,
+    pub coarse_to_zero: Tensor<4>,
+    /// After every refinement; `coarse_to_zero` without a force stage.
+    pub cascade: Tensor<4>,
+    pub future_state: Tensor<4>,
+}
+
+impl Fact {
+    /// `noise` is `[B, K, 2, H, W]`.
+    pub fn plan(&self, w: &Weights, observation: &Observation, noise: Tensor<5>) -> Plan {
+        let rollout = self.rollout(w, observation, noise, self.config.coarse_steps);
+        let memory = self.force.as_ref().map(|f| f.remember(w, rollout.hidden.clone(), rollout.context.mask.clone()));
+        Plan { rollout, memory, tau_split: self.config.tau_split }
+    }
+
+    /// The actions when the coarse stage finishes the flow alone.
+    pub fn coarse_to_zero(&self, w: &Weights, plan: &Plan) -> Tensor<4> {
+        let Rollout { context, flow, velocity, columns, .. } = &plan.rollout;
+        let (stride, taus) = self.last_steps();
+        // The plan already holds the first step's velocity.
+        let mut flow = flow.clone() - velocity.clone() * stride;
+        for tau in taus.skip(1) {
+            let (velocity, _) = self.coarse.forward(w, context, flow.clone(), level(&flow, tau));
+            flow = flow - velocity * columns.clone() * stride;
+        }
+        actions(flow)
+    }
+
+    /// `chunk` with its rows from `offset` on redone from `tactile`, `[B, K, frames, fingers, channels]`, the window
+    /// that ends at that row. Earlier rows have been executed and stay. Without a force stage nothing changes.
+    pub fn refine(&self, w: &Weights, plan: &Plan, tactile: Tensor<5>, offset: usize, chunk: Tensor<4>) -> Tensor<4> {
+        let (Some(force), Some(memory)) = (&self.force, &plan.memory) else { return chunk };
+        let [samples, blocks, horizon, _] = chunk.dims();
+        let touch = force.touch(w, tactile.clone(), force.vq.forward(w, tactile).code);
+        let refinement = Tensor::full([samples * blocks], (offset / self.config.refine_every) as i64, &w.device());
+        let (mut action, columns) = (plan.coarse_actions(), actions(plan.rollout.columns.clone()));
+        let (stride, taus) = self.last_steps();
+        for tau in taus {
+            let tau = level(&action, tau);
+            let velocity = force.forward(w, memory, touch.clone(), refinement.clone(), action.clone(), tau);
+            action = action - velocity * columns.clone() * stride;
+        }
+        match offset {
+            0 => action,
+            _ => Tensor::cat(vec![chunk.narrow(2, 0, offset), action.narrow(2, offset, horizon - offset)], 2),
+        }
+    }
+
+    /// The whole cascade on recorded touch: `tactile` has one window for each of the config's offsets, or none.
+    pub fn predict(
+        &self,
+        w: &Weights,
+        observation: &Observation,
+        noise: Tensor<5>,
+        tactile: Vec<Tensor<5>>,
+    ) -> Prediction {
+        let plan = self.plan(w, observation, noise);
+        let coarse_to_zero = self.coarse_to_zero(w, &plan);
+        let refine = |chunk, (window, offset)| self.refine(w, &plan, window, offset, chunk);
+        Prediction {
+            cascade: tactile.into_iter().zip(self.config.offsets()).fold(coarse_to_zero.clone(), refine),
+            coarse_to_zero,
+            coarse_only: plan.coarse_actions(),
+            future_state: plan.future_states(),
+        }
+    }
+
+    /// `steps` Euler steps from 1 to `tau_split`, then one more pass for the memory.
+    pub(super) fn rollout(&self, w: &Weights, observation: &Observation, noise: Tensor<5>, steps: usize) -> Rollout {
+        let (context, columns) = (self.coarse.context(w, observation), observation.flow_mask());
+        let stride = (1.0 - self.config.tau_split) / steps as f64;
+        let mut flow = noise * columns.clone();
+        for step in 0..steps {
+            let (velocity, _) =
+                self.coarse.forward(w, &context, flow.clone(), level(&flow, 1.0 - step as f64 * stride));
+            flow = flow - velocity * columns.clone() * stride;
+        }
+        let (velocity, hidden) = self.coarse.forward(w, &context, flow.clone(), level(&flow, self.config.tau_split));
+        Rollout { context, hidden, flow, velocity: velocity * columns.clone(), columns }
+    }
+
+    /// The stride and the noise levels from `tau_split` down to 0.
+    fn last_steps(&self) -> (f64, impl Iterator<Item = f64>) {
+        let (split, steps) = (self.config.tau_split, self.config.force_steps);
+        (split / steps as f64, (0..steps).map(move |step| split * (1.0 - step as f64 / steps as f64)))
+    }
+}
+
+/// `[B, K]`: the same noise level for every block of `flow`.
+fn level<const D: usize>(flow: &Tensor<D>, tau: f64) -> Tensor<2> {
+    Tensor::full([flow.dims()[0], flow.dims()[1]], tau, &flow.device())
+}

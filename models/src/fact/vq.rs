@@ -1,0 +1,63 @@
+//! The tactile vector quantiser: one code for each finger's recent history.
+
+use burn::tensor::Tensor;
+
+use super::FactConfig;
+use crate::Weights;
+use crate::layers::{Linear, Mlp};
+use crate::ops::{Choice, constant, gelu, product, rows};
+use crate::parameters::{Param, Scope};
+
+pub struct TactileVq {
+    stem: Linear,
+    mlp: Mlp,
+    pub codebook: Param<2>,
+}
+
+pub struct Quantised {
+    /// `[B, K, fingers, code_dim]`
+    pub encoding: Tensor<4>,
+    /// The nearest row of the codebook, in the same shape.
+    pub code: Tensor<4>,
+    pub choice: Choice,
+}
+
+impl TactileVq {
+    pub fn new(mut scope: Scope, config: &FactConfig) -> Self {
+        let FactConfig { vq_hidden, code_dim, codes, .. } = *config;
+        Self {
+            stem: Linear::new(scope.child("stem"), config.tactile_frames * config.tactile_channels, vq_hidden),
+            mlp: Mlp::new(scope.child("mlp"), vq_hidden, vq_hidden, code_dim),
+            codebook: scope.embedding("codebook", [codes, code_dim]),
+        }
+    }
+
+    /// `tactile` is `[B, K, frames, fingers, channels]`.
+    pub fn forward(&self, w: &Weights, tactile: Tensor<5>) -> Quantised {
+        let [samples, blocks, frames, fingers, channels] = tactile.dims();
+        let windows = tactile.swap_dims(2, 3).reshape([samples, blocks, fingers, frames * channels]);
+        let encoding = self.mlp.forward(w, gelu(self.stem.forward(w, windows)));
+
+        let codebook = w.get(self.codebook);
+        let codes = constant(&codebook);
+        let alignment = product(rows(constant(&encoding)), codes.clone().transpose());
+        let distance = codes.square().sum_dim(1).transpose() - alignment * 2.0;
+        let choice = Choice::new(distance.argmin(1).squeeze_dim(1), self.codebook.shape[0]);
+        Quantised { code: choice.of(codebook).reshape(encoding.dims()), encoding, choice }
+    }
+}
+
+/// Moves each unused code next to a busy one: the j-th unused to the j-th busiest, wrapping round.
+/// `codebook` and the standard normal `noise` are `[codes, code_dim]`.
+pub fn revive_codes(codebook: &mut [f32], usage: &[u64], noise: &[f32]) {
+    let dim = codebook.len() / usage.len();
+    let (mut used, unused): (Vec<usize>, Vec<usize>) = (0..usage.len()).partition(|&code| usage[code] > 0);
+    used.sort_by_key(|&code| std::cmp::Reverse(usage[code]));
+    for (&code, &donor) in unused.iter().zip(used.iter().cycle()) {
+        let donor = codebook[donor * dim..][..dim].to_vec();
+        let rms = (donor.iter().map(|x| x * x).sum::<f32>() / dim as f32).sqrt();
+        for (column, value) in donor.into_iter().enumerate() {
+            codebook[code * dim + column] = value + 0.01 * rms * noise[code * dim + column];
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Hand-written gradients, in the manner of `torch.autograd.Function`.
+
+use std::sync::Arc;
+
+#[cfg(feature = "cuda")]
+use burn::backend::Cube;
+use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{
+    Autodiff, Backend, BackendTensor, Dispatch, DispatchKindConversion, DispatchTensor, Flex, backend_extension,
+};
+use burn::tensor::Tensor;
+
+/// An operation's input, or that input's gradient, whatever its number of dimensions.
+pub struct Input {
+    tensor: DispatchTensor,
+    in_graph: bool,
+}
+
+impl Input {
+    pub fn of<const D: usize>(tensor: &Tensor<D>) -> Self {
+        Self { tensor: tensor.clone().into_dispatch(), in_graph: tensor.is_autodiff() }
+    }
+}
+
+/// Up to three inputs.
+pub type Inputs = [Option<Input>; 3];
+
+/// Returns `output`, computed outside autodiff, as one graph node whose inputs get their gradients from `backward`.
+pub fn with_gradient<const D: usize>(
+    inputs: Inputs,
+    output: Tensor<D>,
+    backward: impl Fn(Tensor<D>) -> Inputs + Send + Sync + 'static,
+) -> Tensor<D> {
+    if !inputs.iter().flatten().any(|input| input.in_graph) {
+        return output;
+    }
+    let output = output.into_dispatch();
+    // The output is a constant, so it can stand in for absent inputs.
+    let [a, b, c] = inputs.map(|input| input.map_or_else(|| output.clone(), |input| input.tensor));
+    let rule = Rule(Arc::new(move |gradient| backward(Tensor::from_dispatch(gradient))));
+    Tensor::from_dispatch(Dispatch::attach(a, b, c, output, rule))
+}
+
+#[derive(Clone)]
+struct Rule(Arc<dyn Fn(DispatchTensor) -> Inputs + Send + Sync>);
+
+impl std::fmt::Debug for Rule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Rule")
+    }
+}
+
+#[backend_extension(Autodiff, Flex, Cube: cfg(feature = "cuda"))]
+trait RuleOps: Backend {
+    fn attach(
+        a: FloatTensor<Self>,
+        b: FloatTensor<Self>,
+        c: FloatTensor<Self>,
+        output: FloatTensor<Self>,
+        rule: Rule,
+    ) -> FloatTensor<Self>;
+}
+
+type Float<B> = FloatTensor<B>;
+
+impl RuleOps for Flex {
+    fn attach(_: Float<Self>, _: Float<Self>, _: Float<Self>, output: Float<Self>, _: Rule) -> Float<Self> {
+        output
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl RuleOps for Cube {
+    fn attach(_: Float<Self>, _: Float<Self>, _: Float<Self>, output: Float<Self>, _: Rule) -> Float<Self> {
+        output
+    }
+}
+
+impl<B: Backend, C: CheckpointStrategy> RuleOps for Autodiff<B, C>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    fn attach(a: Float<Self>, b: Float<Self>, c: Float<Self>, output: Float<Self>, rule: Rule) -> Float<Self> {
+        let node = <ApplyRule as Backward<B, 3>>::prepare::<C>(ApplyRule, [a.node(), b.node(), c.node()]);
+        match node.compute_bound().stateful() {
+            OpsKind::Tracked(node) => node.finish(rule, output.into_primitive()),
+            OpsKind::UnTracked(node) => node.finish(output.into_primitive()),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct ApplyRule;
+
+impl<B: Backend> Backward<B, 3> for ApplyRule
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = Rule;
+
+    fn backward(self, ops: Ops<Rule, 3>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradients.consume::<B>(&ops.node)));
+        for (parent, gradient) in ops.parents.into_iter().zip((ops.state.0)(gradient)) {
+            if let (Some(parent), Some(gradient)) = (parent, gradient) {
+                let gradient = DispatchTensor::try_into_backend(gradient.tensor).expect("a rule keeps its back end");
+                gradients.register::<B>(parent.id, gradient.float());
+            }
+        }
+    }
+}

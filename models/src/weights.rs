@@ -1,0 +1,69 @@
+//! Parameter values for a forward pass, and the way their gradients leave the backward pass.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::ops::{Input, cast, with_gradient};
+use crate::parameters::{Param, Parameter};
+
+/// Receives a parameter's index and its flat f32 gradient as soon as the backward pass has it. It is not called for a
+/// parameter that the loss does not reach.
+pub type GradientSink = Arc<dyn Fn(usize, Tensor<1>) + Send + Sync>;
+
+pub struct Weights {
+    values: Arc<[Tensor<1>]>,
+    tracking: Option<RefCell<Tracking>>,
+}
+
+struct Tracking {
+    sink: GradientSink,
+    anchor: Option<Tensor<3>>,
+    /// A parameter used twice must be one graph node, so that its gradient is delivered once and whole.
+    taps: Vec<Option<Tensor<1>>>,
+}
+
+impl Weights {
+    /// `masters` holds one flat f32 tensor for each parameter. Those that mixed precision rounds become `compute`.
+    pub fn new(parameters: &[Parameter], masters: Vec<Tensor<1>>, compute: DType) -> Self {
+        let round =
+            |(parameter, master): (&Parameter, _)| if parameter.rounds { cast(master, compute) } else { master };
+        Self { values: parameters.iter().zip(masters).map(round).collect(), tracking: None }
+    }
+
+    pub fn device(&self) -> Device {
+        self.values[0].device()
+    }
+
+    /// The same values as leaves of a new graph, good for one backward pass.
+    pub(crate) fn tracked(&self, sink: &GradientSink) -> Self {
+        let tracking = Tracking { sink: sink.clone(), anchor: None, taps: vec![None; self.values.len()] };
+        Self { values: self.values.clone(), tracking: Some(RefCell::new(tracking)) }
+    }
+
+    /// Parameters first used from here on deliver their gradients when the backward pass gets back to `input`.
+    ///
+    /// Burn runs backward steps from the deepest node to the shallowest, so without this second parent every
+    /// gradient would arrive at the very end, too late to overlap its exchange with anything.
+    pub(crate) fn anchor(&self, input: &Tensor<3>) {
+        if let Some(tracking) = &self.tracking {
+            tracking.borrow_mut().anchor = Some(input.clone());
+        }
+    }
+
+    pub(crate) fn get<const D: usize>(&self, param: Param<D>) -> Tensor<D> {
+        let value = self.values[param.index].clone();
+        let Some(tracking) = &self.tracking else { return value.reshape(param.shape) };
+        let Tracking { sink, anchor, taps } = &mut *tracking.borrow_mut();
+        let tapped = taps[param.index].get_or_insert_with(|| {
+            let (sink, leaf) = (sink.clone(), value.clone().autodiff().require_grad());
+            let parents = [Some(Input::of(&leaf)), anchor.as_ref().map(Input::of), None];
+            with_gradient(parents, value, move |gradient| {
+                sink(param.index, cast(gradient, DType::F32));
+                [None, None, None]
+            })
+        });
+        tapped.clone().reshape(param.shape)
+    }
+}
