@@ -1,1 +1,34 @@
 //! Config, step loop, optimizer, checkpoints and evaluation.
+//!
+//! A job has two sides. Each rank runs [`train`], which computes and uploads, and tells its [`Supervisor`] what
+//! happened. One supervisor holds the run's [`Writer`], and is the only one to record metrics and commit checkpoints.
+//!
+//! ```
+//! use lockstep_trainer::ConfigSource;
+//!
+//! let config = ConfigSource::read("fact_base", &["batch.micro=8".into()])?.resolve()?;
+//! assert_eq!(config.batch.micro_batches(), 16);
+//! # Ok::<(), lockstep_trainer::Error>(())
+//! ```
+
+mod checkpoint;
+mod config;
+mod error;
+mod fact;
+mod family;
+mod hardware;
+mod job;
+mod monitor;
+mod replica;
+mod run;
+mod train;
+mod video;
+
+pub use config::{Config, ConfigSource, OptimizerConfig};
+pub use error::{Error, Result};
+pub use fact::{ScoreOptions, Scores, score_run};
+pub use hardware::Hardware;
+pub use job::{Event, Fault, Job, Metrics, Supervisor};
+pub use replica::{Layout, Link, Replica, Report, Totals};
+pub use run::{Request, Run, State, Status, Writer};
+pub use train::train;

@@ -1,0 +1,82 @@
+//! Results go to standard output. The log and progress bars share standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, OnceLock};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use lockstep_dataset::Progress;
+use serde::Serialize;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+type Listener = Box<dyn Fn(&str) + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Console {
+    bars: MultiProgress,
+    listener: Arc<OnceLock<Listener>>,
+}
+
+/// Libraries log request URLs, which can hold tokens.
+pub fn own_messages() -> Targets {
+    Targets::new().with_target("lockstep", Level::INFO)
+}
+
+impl Console {
+    /// Becomes the process's log.
+    pub fn install() -> Console {
+        let console = Console::default();
+        let writer = console.clone();
+        let lines =
+            tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).with_writer(move || writer.clone());
+        let lines = if io::stderr().is_terminal() { lines.without_time().boxed() } else { lines.boxed() };
+        tracing_subscriber::registry().with(lines).with(own_messages()).init();
+        console
+    }
+
+    /// From now on `listener` also gets each line of the log.
+    pub fn copy_to(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
+        self.listener.set(Box::new(listener)).ok();
+    }
+
+    /// It is hidden unless standard error is a terminal.
+    pub fn bar(&self, template: &str) -> ProgressBar {
+        let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
+        self.bars.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
+    }
+
+    /// Runs `work`, which counts episodes, under a progress bar.
+    pub fn over_episodes<T>(&self, verb: &'static str, work: impl FnOnce(Progress) -> T) -> T {
+        let bar = self.bar("{msg} [{bar:30}] {pos}/{len} episodes, {eta} left").with_message(verb);
+        work(&|done, all| {
+            bar.set_length(all);
+            bar.set_position(done);
+        })
+    }
+}
+
+/// The log calls this once for each message.
+impl Write for Console {
+    fn write(&mut self, message: &[u8]) -> io::Result<usize> {
+        if let Some(listener) = self.listener.get() {
+            listener(String::from_utf8_lossy(message).trim_end());
+        }
+        // A closed terminal must not end training.
+        self.bars.suspend(|| io::stderr().write_all(message)).ok();
+        Ok(message.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn print(result: impl Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{result}")?)
+}
+
+pub fn print_as(json: bool, result: &(impl Display + Serialize)) -> anyhow::Result<()> {
+    if json { print(serde_json::to_string(result)?) } else { print(result) }
+}

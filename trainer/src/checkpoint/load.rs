@@ -1,0 +1,109 @@
+//! Each file is read by one rank and passed to the others, so a resume downloads the checkpoint once.
+
+use std::collections::HashMap;
+
+use burn::tensor::{Device, Tensor};
+use lockstep_dataset::Store;
+use lockstep_models::{tensor, values};
+use safetensors::SafeTensors;
+
+use super::{Checkpoint, Entry, File, Progress, all_damaged, key, sha256};
+use crate::replica::{Part, cut};
+use crate::{Error, Replica, Result};
+
+/// Bytes that are wrong this many times are wrong in the store, not on the wire.
+const DOWNLOADS: usize = 3;
+
+/// Loads the first of `checkpoints` that is whole. All ranks must call this together.
+pub fn resume(store: &Store, checkpoints: &[Checkpoint], replica: &mut Replica) -> Result<Option<Progress>> {
+    for checkpoint in checkpoints {
+        if load(store, checkpoint, replica)? {
+            return Ok(Some(checkpoint.progress.clone()));
+        }
+    }
+    if checkpoints.is_empty() { Ok(None) } else { Err(all_damaged(store)) }
+}
+
+fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica) -> Result<bool> {
+    let (link, device, step) = (replica.link.clone(), replica.device.clone(), checkpoint.progress.step);
+    let (mut mine, mut damaged) = (HashMap::new(), 0.0);
+    for (index, file) in checkpoint.files.iter().enumerate().skip(link.rank).step_by(link.ranks) {
+        match file.read(store, step, &device)? {
+            Ok(flat) => drop(mine.insert(index, flat)),
+            Err(problem) => {
+                tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}");
+                damaged = 1.0;
+                break;
+            }
+        }
+    }
+    let verdicts = link.all_gather(Some(tensor(vec![damaged], [1], &device)), vec![1; link.ranks]).wait()?;
+    if values(verdicts).contains(&1.0) {
+        return Ok(false);
+    }
+    for part in Part::ALL {
+        let mut tensors = HashMap::new();
+        for (index, file) in checkpoint.files.iter().enumerate().filter(|(_, file)| file.part == part) {
+            let length = file.tensors.iter().map(Entry::elements).sum();
+            tensors.extend(file.split(link.broadcast(mine.remove(&index), index % link.ranks, length).wait()?));
+        }
+        replica.set(part, |parameter| tensors.remove(&parameter.name).expect("the supervisor checked that it fits"));
+    }
+    replica.updates = checkpoint.progress.updates;
+    Ok(true)
+}
+
+/// Only the weights, flat and by name, for one process alone.
+pub fn read_weights(store: &Store, checkpoint: &Checkpoint, device: &Device) -> Result<HashMap<String, Tensor<1>>> {
+    let mut weights = HashMap::new();
+    for file in checkpoint.files.iter().filter(|file| file.part == Part::Weights) {
+        let flat = file.read(store, checkpoint.progress.step, device)?;
+        let flat = flat.map_err(|problem| Error::BadInput(format!("{problem}; choose another checkpoint with --step")));
+        weights.extend(file.split(flat?));
+    }
+    Ok(weights)
+}
+
+impl Entry {
+    fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+impl File {
+    /// The file's tensors, one after another. The inner error says how it is damaged.
+    fn read(&self, store: &Store, step: u64, device: &Device) -> Result<std::result::Result<Tensor<1>, String>> {
+        let (key, mut problem) = (key(step, &self.name), String::new());
+        for _ in 0..DOWNLOADS {
+            problem = match store.get(&key)? {
+                None => "is missing".into(),
+                Some(bytes) if bytes.len() as u64 != self.size => {
+                    format!("has {} bytes, not {}", bytes.len(), self.size)
+                }
+                Some(bytes) if sha256(&bytes) != self.sha256 => "fails its checksum".into(),
+                Some(bytes) => match self.decode(&bytes, device) {
+                    Ok(flat) => return Ok(Ok(flat)),
+                    Err(error) => format!("is unreadable ({error})"),
+                },
+            };
+        }
+        Ok(Err(format!("{} {problem}", store.url(&key))))
+    }
+
+    fn decode(&self, bytes: &[u8], device: &Device) -> std::result::Result<Tensor<1>, safetensors::SafeTensorError> {
+        let (file, mut flat) = (SafeTensors::deserialize(bytes)?, Vec::with_capacity(bytes.len() / size_of::<f32>()));
+        for entry in &self.tensors {
+            flat.extend(file.tensor(&entry.name)?.data().as_chunks().0.iter().copied().map(f32::from_le_bytes));
+        }
+        let length = flat.len();
+        Ok(tensor(flat, [length], device))
+    }
+
+    fn split(&self, flat: Tensor<1>) -> impl Iterator<Item = (String, Tensor<1>)> {
+        let mut end = 0;
+        self.tensors.iter().map(move |entry| {
+            end += entry.elements();
+            (entry.name.clone(), cut(&flat, end - entry.elements()..end))
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! Checkpoints: safetensors files of whole tensors, then a manifest that commits them.
+
+mod load;
+mod save;
+
+use std::collections::BTreeMap;
+
+use lockstep_dataset::Store;
+use lockstep_models::Parameter;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+pub use load::{read_weights, resume};
+pub use save::Saver;
+
+use crate::error::require;
+use crate::replica::Part;
+use crate::run::format;
+use crate::{Error, Result};
+
+pub const FOLDER: &str = "checkpoints";
+pub const MANIFEST: &str = "manifest.json";
+
+/// The checksum is the hash of this as compact JSON, so a field added later must not be written when it is unset.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub progress: Progress,
+    pub weights_digest: String,
+    pub files: Vec<File>,
+}
+
+/// All that a resume needs apart from tensors. The loader and the random numbers follow from the step.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub step: u64,
+    pub skips_in_a_row: u64,
+    /// Steps that were not skipped, which is Adam's count.
+    pub updates: u64,
+    /// The model's own counters.
+    pub counts: Vec<u64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct File {
+    pub name: String,
+    pub part: Part,
+    pub size: u64,
+    pub sha256: String,
+    pub tensors: Vec<Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// Of the little-endian values. Only weights have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
+}
+
+/// One rank's files of a checkpoint.
+#[derive(Serialize, Deserialize)]
+pub struct Share {
+    pub progress: Progress,
+    pub files: Vec<File>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    checksum: String,
+    #[serde(flatten)]
+    checkpoint: Checkpoint,
+}
+
+impl Progress {
+    pub fn advance(&mut self, updated: bool, counts: &[u64]) {
+        self.step += 1;
+        self.counts.resize(counts.len(), 0);
+        if updated {
+            (self.updates, self.skips_in_a_row) = (self.updates + 1, 0);
+            self.counts.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+        } else {
+            self.skips_in_a_row += 1;
+        }
+    }
+}
+
+pub fn key(step: u64, name: &str) -> String {
+    format!("{FOLDER}/step-{step:08}/{name}")
+}
+
+/// Every step that has a folder, and whether it has a manifest.
+pub fn steps(store: &Store) -> Result<BTreeMap<u64, bool>> {
+    let mut steps = BTreeMap::new();
+    for object in store.list(FOLDER)? {
+        let place = object.key[FOLDER.len()..].strip_prefix("/step-").and_then(|rest| rest.split_once('/'));
+        if let Some((Ok(step), name)) = place.map(|(step, name)| (step.parse(), name)) {
+            *steps.entry(step).or_default() |= name == MANIFEST;
+        }
+    }
+    Ok(steps)
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+impl Checkpoint {
+    /// From the shares of all ranks, in any order.
+    pub fn of(shares: Vec<Share>) -> Self {
+        let progress = shares[0].progress.clone();
+        let mut files: Vec<File> = shares.into_iter().flat_map(|share| share.files).collect();
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        let entries = files.iter().flat_map(|file| &file.tensors);
+        let hashes: BTreeMap<_, _> = entries.filter_map(|entry| Some((&entry.name, entry.sha256.as_ref()?))).collect();
+        let lines: String = hashes.into_iter().map(|(name, hash)| format!("{name} {hash}\n")).collect();
+        Self { progress, weights_digest: sha256(lines.as_bytes()), files }
+    }
+
+    pub fn commit(&self, store: &Store) -> Result<()> {
+        let manifest = Manifest { checksum: self.checksum(), checkpoint: self.clone() };
+        Ok(store.put(&key(self.progress.step, MANIFEST), format::encode(&manifest))?)
+    }
+
+    /// The inner error says how the manifest is damaged.
+    pub fn read(store: &Store, step: u64) -> Result<std::result::Result<Self, String>> {
+        let (key, bytes) = (key(step, MANIFEST), store.get(&key(step, MANIFEST))?);
+        let problem = match format::decode(&bytes.unwrap_or_default(), &store.url(&key))? {
+            Ok(Manifest { checksum, checkpoint }) if checksum != checkpoint.checksum() => "fails its checksum".into(),
+            Ok(Manifest { checkpoint, .. }) if checkpoint.progress.step != step => "belongs to another step".into(),
+            Ok(Manifest { checkpoint, .. }) => return Ok(Ok(checkpoint)),
+            Err(error) => format!("is unreadable ({error})"),
+        };
+        Ok(Err(format!("{} {problem}", store.url(&key))))
+    }
+
+    fn checksum(&self) -> String {
+        sha256(&serde_json::to_vec(self).expect("a manifest is plain data"))
+    }
+
+    pub fn check_fits(&self, parameters: &[Parameter], run: &str) -> Result<()> {
+        let stored: BTreeMap<_, _> = self.files.iter().flat_map(|f| &f.tensors).map(|e| (&e.name, &e.shape)).collect();
+        let wanted: BTreeMap<_, _> = parameters.iter().map(|parameter| (&parameter.name, &parameter.shape)).collect();
+        let describe = |shape: Option<&&Vec<usize>>| shape.map_or("absent".into(), |shape| format!("{shape:?}"));
+        for name in stored.keys().chain(wanted.keys()) {
+            require!(
+                stored.get(name) == wanted.get(name),
+                "the checkpoints of {run} are of another model: {name} is {} there and {} here; use a new --run",
+                describe(stored.get(name)),
+                describe(wanted.get(name))
+            );
+        }
+        Ok(())
+    }
+}
+
+pub fn all_damaged(store: &Store) -> Error {
+    let folder = store.url(FOLDER);
+    Error::BadInput(format!(
+        "every checkpoint in {folder} is damaged; restore one from a copy, or delete that folder to start again"
+    ))
+}

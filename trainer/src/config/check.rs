@@ -1,0 +1,99 @@
+//! The limits on a config's values.
+
+use lockstep_dataset::{HORIZON, MAX_BLOCKS};
+use serde_json::Value;
+
+use super::Config;
+use crate::error::require;
+
+const MAX_STEPS: f64 = 99_999_999.0;
+
+/// The smallest and the largest value of each key.
+const RANGES: &[(&str, f64, f64)] = &[
+    ("steps", 1.0, MAX_STEPS),
+    ("batch.global", 1.0, 65_536.0),
+    ("batch.micro", 1.0, 65_536.0),
+    ("optimizer.lr", 0.0, 1e6),
+    ("optimizer.final_lr_ratio", 0.0, 1.0),
+    ("optimizer.force_lr_ratio", 0.0, 1e3),
+    ("optimizer.betas", 0.0, 0.999_999),
+    ("optimizer.eps", 1e-30, 1.0),
+    ("optimizer.weight_decay", 0.0, 100.0),
+    ("optimizer.clip_norm", 1e-30, 1e38),
+    ("optimizer.skip_grad_norm", 0.0, 1e38),
+    ("optimizer.max_skips", 1.0, MAX_STEPS),
+    ("checkpoint.keep_last", 1.0, MAX_STEPS),
+    ("collective.timeout_seconds", 1.0, 86_400.0),
+    ("collective.bucket_mb", 0.0, 4096.0),
+    ("model.dim", 1.0, 8192.0),
+    ("model.layers", 1.0, 128.0),
+    ("model.heads", 1.0, 256.0),
+    ("model.ffn", 1.0, 32_768.0),
+    ("model.blocks", 1.0, MAX_BLOCKS as f64),
+    ("model.horizon", HORIZON as f64, HORIZON as f64),
+    ("model.width", 1.0, 4096.0),
+    ("model.latent", 1.0, 4096.0),
+    ("model.text_len", 1.0, 1024.0),
+    ("model.text_dim", 1.0, 16_384.0),
+    ("model.force_dim", 1.0, 8192.0),
+    ("model.force_layers", 1.0, 128.0),
+    ("model.force_heads", 1.0, 256.0),
+    ("model.force_ffn", 1.0, 32_768.0),
+    ("model.fingers", 1.0, 256.0),
+    ("model.tactile_channels", 1.0, 4096.0),
+    ("model.tactile_frames", 1.0, HORIZON as f64),
+    ("model.tactile_dropout", 0.0, 1.0),
+    ("model.codes", 1.0, 65_536.0),
+    ("model.code_dim", 1.0, 8192.0),
+    ("model.vq_hidden", 1.0, 32_768.0),
+    ("model.commitment", 0.0, 1e3),
+    ("model.tau_split", 0.001, 0.999),
+    ("model.coarse_steps", 1.0, 1000.0),
+    ("model.force_steps", 1.0, 1000.0),
+    ("model.memory_steps", 1.0, 1000.0),
+    // A block holds touch up to offset 12.
+    ("model.refine_every", 4.0, HORIZON as f64),
+];
+
+impl Config {
+    /// The error is a key and what is wrong with it.
+    pub(super) fn check(&self) -> Result<(), (&'static str, String)> {
+        let values = self.by_key();
+        for &(key, low, high) in RANGES {
+            let value = &values[key];
+            let numbers = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            if !numbers.iter().map(Value::as_f64).all(|number| number.is_some_and(|x| (low..=high).contains(&x))) {
+                return Err((key, format!("is {value}, but must be from {} to {}", plain(low), plain(high))));
+            }
+        }
+        let (model, batch) = (&self.model, self.batch);
+        let divisions = [
+            ("batch.global", batch.global, "batch.micro", batch.micro),
+            ("model.dim", model.dim, "model.heads", model.heads),
+            ("model.force_dim", model.force_dim, "model.force_heads", model.force_heads),
+            ("model.horizon", model.horizon, "model.refine_every", model.refine_every),
+        ];
+        match divisions.into_iter().find(|&(_, whole, _, part)| !whole.is_multiple_of(part)) {
+            Some((key, whole, divisor, part)) => {
+                Err((key, format!("is {whole}, which cannot be split by `{divisor}` = {part}; change one of them")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_ranks(&self, ranks: usize) -> crate::Result<()> {
+        let (batch, parts) = (self.batch, self.batch.micro_batches());
+        require!(
+            ranks <= parts,
+            "a batch of {} (`batch.global`) in micro-batches of {} (`batch.micro`) cannot be split over {ranks} ranks; \
+             use at most {parts} ranks, a larger batch or smaller micro-batches",
+            batch.global,
+            batch.micro
+        );
+        Ok(())
+    }
+}
+
+fn plain(number: f64) -> String {
+    format!("{number:?}").trim_end_matches(".0").to_owned()
+}

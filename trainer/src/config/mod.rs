@@ -1,0 +1,140 @@
+//! Everything that a user can set. `configs/fact_base.toml` has the defaults and says what each key means.
+
+mod check;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::f64::consts::PI;
+
+use burn::tensor::DType;
+use lockstep_models::fact::FactConfig;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use source::ConfigSource;
+
+/// Keys, and tables of keys, that leave no mark on the weights.
+const FREE_TO_CHANGE: [&str; 5] = ["device", "optimizer.max_skips", "checkpoint.", "eval.", "collective."];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    pub seed: u64,
+    pub steps: u64,
+    pub device: DeviceChoice,
+    pub precision: Precision,
+    pub deterministic: bool,
+    pub model: FactConfig,
+    pub batch: BatchConfig,
+    pub optimizer: OptimizerConfig,
+    pub checkpoint: CheckpointConfig,
+    pub eval: EvalConfig,
+    pub collective: CollectiveConfig,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Auto,
+    Bf16,
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BatchConfig {
+    pub global: usize,
+    pub micro: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OptimizerConfig {
+    pub lr: f64,
+    pub warmup_steps: u64,
+    pub final_lr_ratio: f64,
+    pub force_lr_ratio: f64,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    pub clip_norm: f64,
+    pub skip_grad_norm: f64,
+    pub max_skips: u64,
+    pub revive_every: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CheckpointConfig {
+    pub every: u64,
+    pub keep_last: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EvalConfig {
+    pub video_steps: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CollectiveConfig {
+    pub timeout_seconds: u64,
+    pub bucket_mb: f64,
+}
+
+impl Precision {
+    pub(crate) fn compute_type(self) -> DType {
+        if self == Precision::Bf16 { DType::BF16 } else { DType::F32 }
+    }
+}
+
+impl BatchConfig {
+    pub fn micro_batches(&self) -> usize {
+        self.global / self.micro
+    }
+}
+
+impl OptimizerConfig {
+    /// The rate of `step`, counted from 1, in a schedule of `steps`.
+    pub fn lr_at(&self, step: u64, steps: u64) -> f64 {
+        if step <= self.warmup_steps {
+            return self.lr * step as f64 / self.warmup_steps as f64;
+        }
+        let progress = (step - 1 - self.warmup_steps) as f64 / (steps - self.warmup_steps) as f64;
+        let cosine = (1.0 + libm::cos(PI * progress)) / 2.0;
+        self.lr * (self.final_lr_ratio + (1.0 - self.final_lr_ratio) * cosine)
+    }
+}
+
+impl Config {
+    /// One line for each key that would change the weights if a run begun with `earlier` went on with this config.
+    pub(crate) fn changes_since(&self, earlier: &Config) -> Vec<String> {
+        let earlier = earlier.by_key();
+        let matters = |key: &str| !FREE_TO_CHANGE.iter().any(|free| key.starts_with(free));
+        let changed = self.by_key().into_iter().filter(|(key, value)| matters(key) && earlier[key] != *value);
+        changed.map(|(key, value)| format!("{key} was {} and is now {value}", earlier[&key])).collect()
+    }
+
+    fn by_key(&self) -> BTreeMap<String, Value> {
+        by_key(serde_json::to_value(self).expect("a config is plain data"))
+    }
+}
+
+/// The values in nested tables, by their dotted keys.
+fn by_key(table: Value) -> BTreeMap<String, Value> {
+    let Value::Object(table) = table else { return BTreeMap::new() };
+    let mut leaves = BTreeMap::new();
+    for (name, value) in table {
+        if value.is_object() {
+            leaves.extend(by_key(value).into_iter().map(|(key, value)| (format!("{name}.{key}"), value)));
+        } else {
+            leaves.insert(name, value);
+        }
+    }
+    leaves
+}

@@ -1,0 +1,161 @@
+//! From what the user typed to a config: defaults, what the dataset implies, presets, files, then `--set`.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use figment::Figment;
+use figment::providers::{Format, Json, Serialized, Toml};
+use lockstep_dataset::Dataset;
+use lockstep_models::fact::FactConfig;
+use serde_json::Value;
+
+use super::{Config, by_key};
+use crate::error::require;
+use crate::{Error, Result};
+
+const PRESETS: [(&str, &str); 4] = [
+    ("fact_base", include_str!("../../../configs/fact_base.toml")),
+    ("fact_base_text", include_str!("../../../configs/fact_base_text.toml")),
+    ("fact_small", include_str!("../../../configs/fact_small.toml")),
+    ("fact_tiny", include_str!("../../../configs/fact_tiny.toml")),
+];
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_EXTENDS: usize = 16;
+
+/// A config as it was given. Later layers override earlier ones.
+pub struct ConfigSource {
+    layers: Vec<Layer>,
+}
+
+struct Layer {
+    origin: String,
+    values: BTreeMap<String, Value>,
+}
+
+impl ConfigSource {
+    /// `name` is a preset or a TOML or JSON file, and each setting is `KEY=VALUE`.
+    pub fn read(name: &str, settings: &[String]) -> Result<Self> {
+        let mut layers = Vec::new();
+        let mut next = Some((name.to_owned(), Path::new("").to_owned()));
+        while let Some((parent, folder)) = next.take() {
+            require!(
+                layers.len() < MAX_EXTENDS,
+                "{name}: `extends` goes round in a circle, or more than {MAX_EXTENDS} files deep"
+            );
+            let mut layer = Layer::named(&parent, &folder)?;
+            if let Some(extends) = layer.values.remove("extends") {
+                let Value::String(extends) = extends else {
+                    return Err(Error::BadInput(format!("{}: `extends` must name one preset or file", layer.origin)));
+                };
+                next = Some((extends, folder.join(parent).with_file_name("")));
+            }
+            layers.push(layer);
+        }
+        layers.push(Layer::named(PRESETS[0].0, Path::new(""))?);
+        layers.reverse();
+        for setting in settings {
+            layers.push(Layer::setting(setting)?);
+        }
+        let source = Self { layers };
+        source.check_keys()?;
+        Ok(source)
+    }
+
+    /// The config where no dataset has a say.
+    pub fn resolve(&self) -> Result<Config> {
+        self.over(FactConfig::default())
+    }
+
+    /// The config for training on `dataset`, whose sensors and encoder set the model's keys that the user did not.
+    pub fn resolve_for(&self, dataset: &Dataset) -> Result<Config> {
+        let config = self.over(crate::fact::implied_by(dataset))?;
+        crate::fact::check_fits(&config.model, dataset)?;
+        Ok(config)
+    }
+
+    fn over(&self, model: FactConfig) -> Result<Config> {
+        let values = self.layers.iter().flat_map(|layer| &layer.values);
+        let merged = values.fold(Figment::from(("model", model)), |merged, value| merged.merge(value));
+        let config: Config = merged.extract_lossy().map_err(|error| {
+            let path = error.path.join(".");
+            let names_it = |key: &&String| path == **key || path.starts_with(&format!("{key}."));
+            let (origin, key) = self.last_to_set(names_it).unwrap_or(("the config", &path));
+            Error::BadInput(format!("{origin}: `{key}` has the wrong kind of value: {}", error.kind))
+        })?;
+        config.check().map_err(|(key, problem)| {
+            let origin = self.last_to_set(|set| *set == key).map_or("the config", |(origin, _)| origin);
+            Error::BadInput(format!("{origin}: `{key}` {problem}"))
+        })?;
+        Ok(config)
+    }
+
+    fn last_to_set(&self, is_key: impl Fn(&&String) -> bool) -> Option<(&str, &String)> {
+        self.layers.iter().rev().find_map(|layer| Some((&*layer.origin, layer.values.keys().find(&is_key)?)))
+    }
+
+    fn check_keys(&self) -> Result<()> {
+        let model = by_key(serde_json::json!({ "model": FactConfig::default() }));
+        let known: Vec<&str> = self.layers[0].values.keys().chain(model.keys()).map(String::as_str).collect();
+        for Layer { origin, values } in &self.layers {
+            if let Some(key) = values.keys().find(|key| !known.contains(&key.as_str())) {
+                let nearest = nearest(key, known.iter().copied().chain(["extends"]).filter(|known| known != key));
+                return Err(Error::BadInput(format!("{origin}: unknown key `{key}`; did you mean `{nearest}`?")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Layer {
+    fn named(name: &str, folder: &Path) -> Result<Layer> {
+        if let Some((_, text)) = PRESETS.iter().find(|(preset, _)| *preset == name) {
+            return Layer::parse(format!("preset {name}"), Figment::from(Toml::string(text)));
+        }
+        let path = folder.join(name);
+        let (origin, mut text) = (path.display().to_string(), String::new());
+        let read = std::fs::File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
+        let bytes = read.map_err(|error| {
+            let presets = PRESETS.map(|(preset, _)| preset).join(", ");
+            let cure = format!("give a TOML or JSON file saved as UTF-8, or one of the presets {presets}");
+            Error::BadInput(format!("cannot read the config {origin}: {error}; {cure}"))
+        })?;
+        require!(bytes as u64 <= MAX_FILE_BYTES, "{origin} is larger than 1 MiB, so it cannot be a config");
+        let text = text.trim_start_matches('\u{feff}');
+        let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        Layer::parse(
+            origin,
+            if is_json { Figment::from(Json::string(text)) } else { Figment::from(Toml::string(text)) },
+        )
+    }
+
+    /// The value is read as TOML, and is text if it is nothing else.
+    fn setting(setting: &str) -> Result<Layer> {
+        let origin = format!("--set {setting}");
+        let Some((key, text)) = setting.split_once('=').filter(|(key, _)| !key.trim().is_empty()) else {
+            return Err(Error::BadInput(format!("{origin}: write it as KEY=VALUE, such as optimizer.lr=1e-4")));
+        };
+        let typed = Figment::from(Toml::string(&format!("value = {text}"))).find_value("value");
+        let value = typed.unwrap_or_else(|_| text.trim().into());
+        Layer::parse(origin, Figment::from(Serialized::default(key.trim(), value)))
+    }
+
+    fn parse(origin: String, figment: Figment) -> Result<Layer> {
+        let table = figment.extract().map_err(|error| Error::BadInput(format!("{origin}: {}", error.kind)))?;
+        let values = by_key(table);
+        if let Some((key, _)) = values.iter().find(|(_, value)| value.is_null()) {
+            return Err(Error::BadInput(format!("{origin}: `{key}` needs a value, and a number must be finite")));
+        }
+        Ok(Layer { origin, values })
+    }
+}
+
+/// A key may be misspelt, or stand in the wrong table.
+fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
+    let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let likeness = |known: &str| {
+        strsim::normalized_damerau_levenshtein(&key.to_lowercase(), known)
+            + strsim::normalized_damerau_levenshtein(&last_part(key), &last_part(known))
+    };
+    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+}

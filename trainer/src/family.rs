@@ -1,0 +1,58 @@
+//! All that the step loop knows of a model.
+
+use lockstep_dataset::{HeldOutEpisode, Random, Sample};
+use lockstep_models::{GradientSink, Init, Parameter, Weights};
+
+use crate::video::Clip;
+use crate::{Metrics, Replica, Report};
+
+pub trait Family {
+    fn parameters(&self) -> &[Parameter];
+
+    /// Parameters that learn at a rate of their own.
+    fn groups(&self) -> Vec<Group>;
+
+    /// The metric keys of the columns of [`Report::losses`].
+    fn loss_keys(&self) -> Vec<String>;
+
+    /// Blocks in a sample, and the width that its rows are padded to.
+    fn sample_shape(&self) -> (usize, usize);
+
+    /// Sends `sink` this micro-batch's share of the gradient of the global batch's mean loss.
+    fn backward(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Report;
+
+    /// Runs on every rank after each update. `counts` has the sums of [`Report::counts`] since this last cleared it.
+    fn maintain(&self, step: u64, counts: &mut [u64], replica: &mut Replica);
+
+    /// A quick look at one episode. The clip has no camera frames yet: they begin at the frame that is returned.
+    fn evaluate(&self, weights: &Weights, episode: &HeldOutEpisode) -> (Metrics, Clip, usize);
+}
+
+/// The parameters whose names begin with `name` and a dot.
+pub struct Group {
+    pub name: &'static str,
+    pub lr_ratio: f64,
+}
+
+pub struct MicroBatch<'a> {
+    pub samples: &'a [Sample],
+    pub step: u64,
+    /// The first sample's place in the global batch.
+    pub first_slot: usize,
+}
+
+pub fn lr_ratio(groups: &[Group], parameter: &Parameter) -> f64 {
+    let stage = parameter.name.split('.').next();
+    groups.iter().find(|group| Some(group.name) == stage).map_or(1.0, |group| group.lr_ratio)
+}
+
+/// Keyed by name, so that a parameter starts the same whatever else the model has.
+pub fn initial_values(seed: u64, parameter: &Parameter) -> Vec<f32> {
+    let mut random = Random::new(seed, 0, 0, &parameter.name);
+    let draw = |_| match parameter.init {
+        Init::Constant(value) => value,
+        Init::Uniform(bound) => bound * (2.0 * random.uniform() - 1.0),
+        Init::Normal(deviation) => deviation * random.normal(),
+    };
+    (0..parameter.elements()).map(draw).collect()
+}

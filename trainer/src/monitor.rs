@@ -1,0 +1,94 @@
+//! Rank 0's look at a held-out episode during training. The video is drawn and uploaded in the background.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
+
+use lockstep_dataset::{Dataset, HeldOutEpisode, Store};
+use lockstep_models::Weights;
+
+use crate::family::Family;
+use crate::run::video_key;
+use crate::video::{self, Clip};
+use crate::{Config, Event, Metrics, Result, Supervisor};
+
+/// If the store or the encoder falls further behind than this, the oldest videos are dropped.
+const MAX_WAITING: usize = 16;
+
+pub struct Monitor {
+    every: u64,
+    steps: u64,
+    episode: Arc<HeldOutEpisode>,
+    shots: Sender<Shot>,
+    filming: JoinHandle<()>,
+}
+
+struct Shot {
+    step: u64,
+    clip: Clip,
+    first_frame: usize,
+}
+
+impl Monitor {
+    /// `None` if evaluation is off, or there is nothing to evaluate on.
+    pub fn new(
+        config: &Config,
+        dataset: &Dataset,
+        width: usize,
+        store: &Store,
+        supervisor: &Arc<dyn Supervisor>,
+    ) -> Result<Option<Self>> {
+        let every = config.eval.video_steps;
+        let Some(&id) = dataset.held_out().first().filter(|_| every > 0) else { return Ok(None) };
+        let episode = Arc::new(dataset.held_out_episode(id, width)?);
+        let (shots, queue) = mpsc::channel::<Shot>();
+        let (filmed, store, supervisor) = (episode.clone(), store.clone(), supervisor.clone());
+        let filming = std::thread::spawn(move || {
+            while let Ok(first) = queue.recv() {
+                let mut waiting: Vec<Shot> = std::iter::once(first).chain(queue.try_iter()).collect();
+                for Shot { step, .. } in waiting.drain(..waiting.len().saturating_sub(MAX_WAITING)) {
+                    tracing::warn!("no video for step {step}: videos are made faster than they can be stored");
+                }
+                for shot in waiting {
+                    let step = shot.step;
+                    match film(shot, &filmed, &store) {
+                        Ok(url) => supervisor.report(Event::Filmed { url }),
+                        Err(cause) => tracing::warn!("no video for step {step}: {cause}; training goes on"),
+                    }
+                }
+            }
+        });
+        Ok(Some(Self { every, steps: config.steps, episode, shots, filming }))
+    }
+
+    pub fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(self.every) || step == self.steps
+    }
+
+    pub fn evaluate(&self, step: u64, family: &dyn Family, weights: &Weights) -> Metrics {
+        let (metrics, mut clip, first_frame) = family.evaluate(weights, &self.episode);
+        clip.title = format!("step {step} · {}", clip.title);
+        // The thread is gone only if it panicked, which has been shown and does not end training.
+        self.shots.send(Shot { step, clip, first_frame }).ok();
+        metrics
+    }
+
+    /// Waits for the videos that are still being made.
+    pub fn finish(self) {
+        drop(self.shots);
+        self.filming.join().ok();
+    }
+}
+
+fn film(
+    shot: Shot,
+    episode: &HeldOutEpisode,
+    store: &Store,
+) -> std::result::Result<String, Box<dyn std::error::Error>> {
+    let Shot { step, mut clip, first_frame } = shot;
+    let frames = clip.actions.first().map_or(0, |action| action.truth.len());
+    clip.camera = episode.head_camera()?.into_iter().skip(first_frame).take(frames).collect();
+    let key = video_key(step);
+    store.put(&key, video::encode(&clip)?.into())?;
+    Ok(store.url(&key))
+}

@@ -1,0 +1,157 @@
+//! One rank's copy of the weights and its share of the optimizer.
+
+mod adamw;
+mod gradients;
+mod layout;
+mod link;
+mod tally;
+
+use std::sync::Arc;
+
+use burn::tensor::{DType, Device, Tensor};
+use lockstep_collective::share;
+use lockstep_models::{GradientSink, Parameter, Weights, tensor, values};
+use serde::{Deserialize, Serialize};
+
+pub use layout::{Layout, cut};
+pub use link::{Flat, Link};
+pub use tally::{Report, Totals};
+
+use crate::{OptimizerConfig, Result};
+use adamw::{Slice, Update};
+use gradients::Gradients;
+
+/// One of the three numbers that are kept for each element of a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Weights,
+    AdamM,
+    AdamV,
+}
+
+impl Part {
+    pub const ALL: [Part; 3] = [Part::Weights, Part::AdamM, Part::AdamV];
+
+    pub fn name(self) -> &'static str {
+        ["weights", "adam_m", "adam_v"][self as usize]
+    }
+
+    fn moment(self) -> Option<usize> {
+        (self as usize).checked_sub(1)
+    }
+}
+
+pub struct Replica {
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) link: Link,
+    pub(crate) device: Device,
+    /// Steps that were not skipped.
+    pub(crate) updates: u64,
+    /// Whole buckets of f32 weights.
+    masters: Vec<Tensor<1>>,
+    /// This rank's part of each bucket, if it has one.
+    slices: Vec<Option<Slice>>,
+    gradient: Vec<Option<Tensor<1>>>,
+}
+
+impl Replica {
+    /// All weights are zero until they are set. `lr_ratio` gives a parameter's multiple of the learning rate.
+    pub fn new(layout: Layout, link: Link, device: &Device, lr_ratio: impl Fn(&Parameter) -> f64) -> Self {
+        let (mut masters, mut slices) = (Vec::new(), Vec::new());
+        for bucket in &layout.buckets {
+            let owners = layout.owners(bucket).map(|owner| &layout.parameters[owner]);
+            let chunks: Vec<_> = owners.map(|parameter| (lr_ratio(parameter) as f32, parameter.decays)).collect();
+            let own = &chunks[bucket.chunks_of(link.rank, link.ranks)];
+            masters.push(Tensor::zeros([chunks.len() * layout::CHUNK], device));
+            slices.push((!own.is_empty()).then(|| Slice::new(own, device)));
+        }
+        Self { layout: layout.into(), link, device: device.clone(), updates: 0, masters, slices, gradient: Vec::new() }
+    }
+
+    /// Every rank must give the same values.
+    pub fn set_weights(&mut self, values: impl Fn(&Parameter) -> Vec<f32>) {
+        let device = self.device.clone();
+        self.set(Part::Weights, |parameter| tensor(values(parameter), [parameter.elements()], &device));
+    }
+
+    pub(crate) fn set(&mut self, part: Part, mut values: impl FnMut(&Parameter) -> Tensor<1>) {
+        for (index, bucket) in self.layout.buckets.iter().enumerate() {
+            let whole = self.layout.pack(bucket, &self.device, |member| Some(values(&self.layout.parameters[member])));
+            match (part.moment(), &mut self.slices[index]) {
+                (None, _) => self.masters[index] = whole,
+                (Some(moment), Some(slice)) => {
+                    slice.moments[moment] = cut(&whole, bucket.slices(self.link.ranks).swap_remove(self.link.rank));
+                }
+                (Some(_), None) => {}
+            }
+        }
+    }
+
+    /// A parameter's f32 weights, flat.
+    pub fn master(&self, parameter: usize) -> Tensor<1> {
+        let (bucket, range) = self.layout.place(parameter);
+        cut(&self.masters[bucket], range)
+    }
+
+    /// The weights for passes whose products are in `compute`.
+    pub fn weights(&self, compute: DType) -> Weights {
+        let parameters = &self.layout.parameters;
+        Weights::new(parameters, (0..parameters.len()).map(|parameter| self.master(parameter)).collect(), compute)
+    }
+
+    /// Changes one parameter on the host. Every rank must make the same change.
+    pub(crate) fn edit(&mut self, parameter: usize, change: impl FnOnce(&mut [f32])) {
+        let ((bucket, range), mut edited) = (self.layout.place(parameter), values(self.master(parameter)));
+        change(&mut edited);
+        let edited = tensor(edited, [range.len()], &self.device);
+        self.masters[bucket] = self.masters[bucket].clone().slice_assign([range], edited);
+    }
+
+    /// One part of a whole bucket. All ranks must ask together.
+    pub(crate) fn whole(&self, part: Part, bucket: usize) -> Result<Tensor<1>> {
+        let Some(moment) = part.moment() else { return Ok(self.masters[bucket].clone()) };
+        self.gather(bucket, self.slices[bucket].as_ref().map(|slice| slice.moments[moment].clone())).wait()
+    }
+
+    /// Runs `backward` on this rank's share of the micro-batches, by their index, and sums the gradients of all ranks.
+    /// `stop` is asked after the last pass.
+    pub fn backward(
+        &mut self,
+        micro_batches: usize,
+        mut backward: impl FnMut(usize, &GradientSink) -> Report,
+        stop: impl FnOnce() -> bool,
+    ) -> Result<Totals> {
+        let mine = share(micro_batches, self.link.ranks, self.link.rank);
+        let gradients = Gradients::new(&self.layout, &self.link, &self.device, mine.clone(), micro_batches);
+        let reports = mine.map(|index| gradients.pass(|sink| backward(index, sink))).collect();
+        self.gradient = gradients.reduced()?;
+        self.tally(reports, micro_batches, stop())
+    }
+
+    /// Clips and applies the gradient of the last [`Replica::backward`]. Returns false if it is skipped instead.
+    pub fn update(&mut self, config: &OptimizerConfig, lr: f64, grad_norm: f64) -> Result<bool> {
+        let gradient = std::mem::take(&mut self.gradient);
+        if grad_norm.is_nan() || grad_norm > config.skip_grad_norm {
+            return Ok(false);
+        }
+        self.updates += 1;
+        let update = Update { config, lr, count: self.updates, scale: 1.0 / (grad_norm / config.clip_norm).max(1.0) };
+        let mut gathers = Vec::new();
+        for (bucket, (master, gradient)) in std::mem::take(&mut self.masters).into_iter().zip(gradient).enumerate() {
+            let own = self.layout.buckets[bucket].slices(self.link.ranks).swap_remove(self.link.rank);
+            let inputs = self.slices[bucket].take().zip(gradient);
+            let (slice, weights) =
+                inputs.map(|(slice, gradient)| slice.update(cut(&master, own), gradient, &update)).unzip();
+            self.slices[bucket] = slice;
+            gathers.push(self.gather(bucket, weights));
+        }
+        self.masters = gathers.into_iter().map(link::Pending::wait).collect::<Result<_>>()?;
+        Ok(true)
+    }
+
+    fn gather(&self, bucket: usize, mine: Option<Tensor<1>>) -> link::Pending<Tensor<1>> {
+        let slices = self.layout.buckets[bucket].slices(self.link.ranks);
+        self.link.all_gather(mine, slices.iter().map(ExactSizeIterator::len).collect())
+    }
+}

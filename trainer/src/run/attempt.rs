@@ -1,0 +1,93 @@
+//! One start of a run. Attempts are numbered, and only the highest may write.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use lockstep_dataset::Store;
+use serde::{Deserialize, Serialize};
+
+use super::format;
+use crate::Result;
+
+const FOLDER: &str = "attempts";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running,
+    /// Its last step is saved.
+    Finished,
+    /// By `--stop-at` or a signal, with every finished step saved.
+    Stopped,
+    Failed,
+    /// It ended without a word. This is never written, only inferred.
+    Dead,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub state: State,
+    pub cause: Option<String>,
+    pub step: u64,
+    pub ranks: usize,
+    pub process: Process,
+    /// When this was written, in seconds since 1970.
+    pub heartbeat: f64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub host: String,
+    pub pid: u32,
+    /// The boot and the namespace in which the pid means something. Absent without `/proc`.
+    scope: Option<String>,
+    /// Tells it from a later process with the same pid.
+    started: Option<String>,
+}
+
+pub fn key(number: u64) -> String {
+    format!("{FOLDER}/{number:06}.json")
+}
+
+pub fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0.0, |time| time.as_secs_f64())
+}
+
+/// The highest attempt's number, or 0.
+pub fn newest(store: &Store) -> Result<u64> {
+    let number = |key: &str| key.strip_prefix(FOLDER)?.strip_prefix('/')?.strip_suffix(".json")?.parse().ok();
+    Ok(store.list(FOLDER)?.iter().filter_map(|object| number(&object.key)).max().unwrap_or(0))
+}
+
+impl Attempt {
+    /// `None` if it is absent or damaged. A live attempt soon writes itself again.
+    pub fn read(store: &Store, number: u64) -> Result<Option<Attempt>> {
+        let Some(bytes) = store.get(&key(number))? else { return Ok(None) };
+        Ok(format::decode(&bytes, &store.url(&key(number)))?.ok())
+    }
+}
+
+impl Process {
+    pub fn current() -> Process {
+        let (host, pid) = (rustix::system::uname().nodename().to_string_lossy().into_owned(), std::process::id());
+        Process { host, pid, scope: scope(), started: start_time(pid) }
+    }
+
+    /// `None` if that cannot be seen from here.
+    pub fn is_alive(&self) -> Option<bool> {
+        (self.started.is_some() && self.scope.is_some() && self.scope == scope())
+            .then(|| start_time(self.pid) == self.started)
+    }
+}
+
+fn scope() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
+}
+
+/// Field 22 of proc_pid_stat(5), unless the process has exited. The name before field 3 may hold spaces.
+fn start_time(pid: u32) -> Option<String> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
+    fields.nth(18).map(String::from)
+}

@@ -1,0 +1,33 @@
+//! The JSON files of a run, each of which carries the format's version.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::error::require;
+
+/// Raised whenever an older program would misread a run.
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+pub fn encode(content: &impl Serialize) -> Bytes {
+    serde_json::to_vec_pretty(&Versioned { format: FORMAT, content }).expect("a run's files are plain data").into()
+}
+
+/// The outer error is for a newer format, and the inner one for a damaged file.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], url: &str) -> Result<serde_json::Result<T>> {
+    if let Ok(Versioned { format, content: () }) = serde_json::from_slice(bytes) {
+        require!(
+            format <= FORMAT,
+            "{url} has run format {format}, but this lockstep reads only up to {FORMAT}; upgrade lockstep"
+        );
+    }
+    Ok(serde_json::from_slice(bytes).map(|Versioned { content, .. }| content))
+}

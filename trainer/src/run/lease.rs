@@ -1,0 +1,75 @@
+//! One job writes a run at a time.
+
+use std::time::{Duration, Instant};
+
+use lockstep_dataset::Store;
+
+use super::attempt::{self, Attempt, Process, State};
+use super::format;
+use crate::{Error, Result};
+
+/// How often a live attempt writes itself again.
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
+/// An attempt that is silent for this long may be taken over.
+pub const TERM: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(500);
+/// A process that has just been killed can take a moment to go.
+const DYING: Duration = Duration::from_secs(2);
+
+pub struct Lease {
+    store: Store,
+    pub number: u64,
+    pub attempt: Attempt,
+}
+
+impl Lease {
+    pub fn take(store: &Store, ranks: usize) -> Result<Lease> {
+        loop {
+            let newest = attempt::newest(store)?;
+            wait_until_over(store, newest)?;
+            let (process, heartbeat) = (Process::current(), attempt::now());
+            let attempt = Attempt { state: State::Running, cause: None, step: 0, ranks, process, heartbeat };
+            if store.create(&attempt::key(newest + 1), format::encode(&attempt))? {
+                return Ok(Lease { store: store.clone(), number: newest + 1, attempt });
+            }
+        }
+    }
+
+    /// Fails if the run has been taken over.
+    pub fn renew(&mut self) -> Result<()> {
+        self.attempt.heartbeat = attempt::now();
+        self.store.put(&attempt::key(self.number), format::encode(&self.attempt))?;
+        if attempt::newest(&self.store)? > self.number {
+            let run = self.store.url("");
+            return Err(Error::Failed(format!("another job has taken over {run}, so this one commits nothing more")));
+        }
+        Ok(())
+    }
+}
+
+/// Watches the heartbeat rather than reading its time, because two machines' clocks may disagree.
+fn wait_until_over(store: &Store, number: u64) -> Result<()> {
+    let Some(first) = Attempt::read(store, number)?.filter(|attempt| attempt.state == State::Running) else {
+        return Ok(());
+    };
+    let (Process { host, pid, .. }, run, began) = (&first.process, store.url(""), Instant::now());
+    if first.process.is_alive().is_none() {
+        tracing::info!(
+            "{run} was last written from {host}; waiting up to {} s to see if that job lives",
+            TERM.as_secs()
+        );
+    }
+    loop {
+        let (alive, latest) = (first.process.is_alive(), Attempt::read(store, number)?);
+        let ended = latest.as_ref().is_none_or(|attempt| attempt.state != State::Running);
+        if ended || alive == Some(false) || began.elapsed() > TERM {
+            return Ok(());
+        }
+        if latest.as_ref() != Some(&first) || (alive == Some(true) && began.elapsed() > DYING) {
+            return Err(Error::BadInput(format!(
+                "{run} is being written by another job, process {pid} on {host}; stop it, or choose another --run"
+            )));
+        }
+        std::thread::sleep(POLL);
+    }
+}

@@ -1,0 +1,153 @@
+//! Turns the ranks' events into the run's record: metrics, the log, committed checkpoints and the heartbeat.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use lockstep_dataset::Store;
+
+use super::State;
+use super::journal::Journal;
+use super::lease::{HEARTBEAT, Lease};
+use crate::checkpoint::{self, Checkpoint, MANIFEST, Share};
+use crate::{Event, Job, Result};
+
+/// The log is written again as it grows, so it is cut into files of about this size.
+const LOG_FILE_BYTES: usize = 256 << 10;
+
+pub struct Writer {
+    store: Store,
+    lease: Lease,
+    ranks: usize,
+    keep_last: usize,
+    journal: Option<Journal>,
+    /// Of checkpoints that some ranks are still uploading.
+    shares: BTreeMap<u64, Vec<Share>>,
+    log: Log,
+    last_beat: Instant,
+}
+
+#[derive(Default)]
+struct Log {
+    file: usize,
+    text: String,
+    unsaved: bool,
+}
+
+impl Writer {
+    pub(super) fn new(store: Store, mut lease: Lease, job: &Job) -> Self {
+        lease.attempt.step = job.checkpoints.first().map_or(0, |checkpoint| checkpoint.progress.step);
+        Self {
+            store,
+            lease,
+            ranks: job.ranks,
+            keep_last: job.config.checkpoint.keep_last,
+            journal: None,
+            shares: BTreeMap::new(),
+            log: Log::default(),
+            last_beat: Instant::now(),
+        }
+    }
+
+    pub fn record(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Started { step } => {
+                self.lease.attempt.step = step;
+                self.journal = Some(Journal::new(self.lease.number, step + 1));
+                self.beat()?;
+                self.withdraw_checkpoints_after(step)
+            }
+            Event::Stepped { step, metrics } => {
+                self.lease.attempt.step = step;
+                self.journal.as_mut().map_or(Ok(()), |journal| journal.append(&self.store, metrics))
+            }
+            Event::Saved(share) => {
+                let step = share.progress.step;
+                self.shares.entry(step).or_default().push(share);
+                match self.shares.first_entry().filter(|shares| shares.get().len() == self.ranks) {
+                    Some(shares) => {
+                        let checkpoint = Checkpoint::of(shares.remove());
+                        self.commit(&checkpoint)
+                    }
+                    None => Ok(()),
+                }
+            }
+            Event::Filmed { .. } | Event::Failed(_) => Ok(()),
+        }
+    }
+
+    pub fn log(&mut self, line: &str) {
+        self.log.text.extend([line, "\n"]);
+        self.log.unsaved = true;
+    }
+
+    /// Keeps the lease alive, and returns how soon it must be called again.
+    pub fn tend(&mut self) -> Result<Duration> {
+        if self.last_beat.elapsed() >= HEARTBEAT {
+            self.beat()?;
+        }
+        Ok(HEARTBEAT.saturating_sub(self.last_beat.elapsed()))
+    }
+
+    /// Records how the job ended, which frees the run for the next.
+    pub fn close(mut self, state: State, cause: Option<String>) -> Result<()> {
+        self.flush()?;
+        (self.lease.attempt.state, self.lease.attempt.cause) = (state, cause);
+        self.lease.renew()
+    }
+
+    fn beat(&mut self) -> Result<()> {
+        self.flush()?;
+        self.last_beat = Instant::now();
+        self.lease.renew()
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.journal.iter_mut().try_for_each(|journal| journal.flush(&self.store))?;
+        if std::mem::take(&mut self.log.unsaved) {
+            let key = format!("logs/{:06}-{:04}.log", self.lease.number, self.log.file);
+            self.store.put(&key, self.log.text.clone().into())?;
+            if self.log.text.len() > LOG_FILE_BYTES {
+                self.log = Log { file: self.log.file + 1, ..Log::default() };
+            }
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        // The beat stores the metrics up to this step, and proves that the run is still ours.
+        self.beat()?;
+        checkpoint.commit(&self.store)?;
+        tracing::info!("saved step {}", checkpoint.progress.step);
+        if let Err(error) = self.delete_old_checkpoints(checkpoint.progress.step) {
+            tracing::warn!("old checkpoints stay for now: {error}");
+        }
+        Ok(())
+    }
+
+    fn delete_old_checkpoints(&self, newest: u64) -> Result<()> {
+        let mut kept = 0;
+        for (&step, &committed) in checkpoint::steps(&self.store)?.range(..=newest).rev() {
+            if committed && kept < self.keep_last {
+                kept += 1;
+                continue;
+            }
+            // The manifest goes first, so that a kill here leaves nothing that looks whole.
+            self.store.delete(&checkpoint::key(step, MANIFEST))?;
+            self.store.delete_folder(checkpoint::key(step, "").trim_end_matches('/'))?;
+        }
+        Ok(())
+    }
+
+    /// The ranks have passed these over as damaged, so they must not count as the newest, or among those kept.
+    fn withdraw_checkpoints_after(&self, resumed: u64) -> Result<()> {
+        for (&step, _) in checkpoint::steps(&self.store)?.range(resumed + 1..).filter(|(_, committed)| **committed) {
+            if let Err(problem) = Checkpoint::read(&self.store, step)? {
+                tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}");
+            }
+            let manifest = checkpoint::key(step, MANIFEST);
+            self.store.put(&format!("{manifest}.damaged"), self.store.get(&manifest)?.unwrap_or_default())?;
+            self.store.delete(&manifest)?;
+        }
+        Ok(())
+    }
+}
