@@ -7,6 +7,7 @@ use arrow_schema::DataType;
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::columns::{Columns, TOUCH_WIDTH};
 use crate::episode::{MAX_FRAMES, Series};
@@ -75,6 +76,13 @@ fn decode(key: &str, bytes: Bytes, names: &[&str], fps: f64) -> Result<RecordBat
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options);
     let builder = builder.map_err(|error| unreadable(error.to_string()))?;
+    // The library panics on these.
+    let negative = |chunk: &ColumnChunkMetaData| {
+        chunk.data_page_offset().min(chunk.compressed_size()).min(chunk.dictionary_page_offset().unwrap_or(0)) < 0
+    };
+    if builder.metadata().row_groups().iter().flat_map(|group| group.columns()).any(negative) {
+        return Err(unreadable("its footer has a negative offset".into()));
+    }
     let rows = builder.metadata().file_metadata().num_rows();
     require!(rows > 0, "{key} has no rows; remove the episode from meta/episodes.jsonl");
     let most_seconds = MAX_FRAMES / RATE_HZ as usize;

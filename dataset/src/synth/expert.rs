@@ -22,10 +22,10 @@ pub(super) fn act(scene: &Scene) -> [f32; eef62::WIDTH] {
     let distance = length(gaps[0]).max(length(gaps[1]));
     let rate = APPROACH_RATE.min(REACH_SPEED / distance.max(1e-6));
     let closed = ((CLOSING.0 - distance) / (CLOSING.0 - CLOSING.1)).clamp(0.0, 1.0);
-    let carry = if scene.is_held() { carry_velocity(scene) } else { [0.0; 3] };
     eef62_of([0, 1].map(|index| {
         let hand = &scene.hands[index];
-        let velocity = add(carry, scale(gaps[index], rate));
+        // A held handle moves with the hand, so closing in on it would only drag the pot off course.
+        let velocity = if scene.is_held() { carry_velocity(scene) } else { scale(gaps[index], rate) };
         let target = add(hand.pose.position, scale(velocity, FRAME_SECONDS / TRACKING));
         let closure = OPEN + closed * (SURFACE + LIGHT_SQUEEZE - OPEN) + SQUEEZE_PER_LOAD * scene.load(hand);
         (natural_pose(target, hand.side), closure)

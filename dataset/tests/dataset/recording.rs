@@ -1,0 +1,175 @@
+//! Writes small LeRobot v2.1 recordings, whose values tell which episode and row they came from.
+
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use arrow_array::types::Float32Type;
+use arrow_array::{ArrayRef, Float32Array, Int64Array, ListArray, RecordBatch};
+use lockstep_dataset::{ImportOptions, Result};
+use parquet::arrow::ArrowWriter;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Made, say_skipped};
+
+pub const STATE: &str = "observation.state";
+pub const ACTION: &str = "action";
+
+pub type Columns = Vec<(&'static str, ArrayRef)>;
+
+pub struct Recording {
+    pub folder: TempDir,
+    fps: f64,
+    lengths: Vec<usize>,
+}
+
+pub fn state(episode: usize, row: usize) -> Vec<f32> {
+    vec![row as f32, episode as f32, (row % 7) as f32]
+}
+
+pub fn action(episode: usize, row: usize) -> Vec<f32> {
+    vec![row as f32 + 0.5, -(episode as f32), (row % 2) as f32]
+}
+
+/// Each arm moves along a line, turns about z and closes its hand.
+pub fn pose(time: f32) -> Vec<f32> {
+    let arm = |side: f32| {
+        let (sin, cos) = libm::sincosf(side * (0.05 + 0.002 * time) * time);
+        [0.01 * time, side, 0.001 * time * time, cos, sin, 0.0, -sin, cos, 0.0].into_iter().chain([0.02 * time; 22])
+    };
+    arm(1.0).chain(arm(-1.0)).collect()
+}
+
+/// Neighbouring frames differ by far more than compression changes them.
+pub fn colour(camera: usize, frame: usize) -> [u8; 3] {
+    [40 + 20 * (frame % 9) as u8, 40 + 20 * (frame / 9 % 9) as u8, 60 + 40 * camera as u8]
+}
+
+pub fn lists(rows: impl Iterator<Item = Vec<f32>>) -> ArrayRef {
+    Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(rows.map(|row| Some(row.into_iter().map(Some)))))
+}
+
+pub fn has_ffmpeg() -> bool {
+    let found = Command::new("ffmpeg").arg("-version").output().is_ok();
+    if !found {
+        say_skipped("ffmpeg is not installed");
+    }
+    found
+}
+
+impl Recording {
+    /// Three columns of state and action, and no camera.
+    pub fn new(fps: f64, lengths: &[usize]) -> Recording {
+        let recording = Recording { folder: tempfile::tempdir().unwrap(), fps, lengths: lengths.to_vec() };
+        let feature = json!({"dtype": "float32", "shape": [3], "names": ["shoulder", "elbow", "gripper"]});
+        let info = json!({
+            "codebase_version": "v2.1", "robot_type": "arm", "fps": fps, "chunks_size": 1000,
+            "total_episodes": lengths.len(),
+            "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+            "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+            "features": {STATE: feature, ACTION: feature},
+        });
+        recording.write("meta/info.json", info.to_string());
+        let line = |(id, length)| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": length}));
+        recording.write("meta/episodes.jsonl", lengths.iter().enumerate().map(line).collect::<String>());
+        (0..lengths.len()).for_each(|episode| recording.set_columns(episode, Vec::new()));
+        recording
+    }
+
+    /// FACT's columns at 20 Hz. Actions are one row ahead of the state.
+    pub fn with_poses_and_touch(lengths: &[usize]) -> Recording {
+        let names = ["observation.state_eef62", "action.eef62_absolute", "observation.tactile_force"];
+        let recording = Recording::new(20.0, lengths);
+        for (name, width) in names.into_iter().zip([62, 62, 60]) {
+            recording.edit_info(|info| info["features"][name] = json!({"dtype": "float32", "shape": [width]}));
+        }
+        for (episode, &rows) in lengths.iter().enumerate() {
+            let poses = |ahead| lists((0..rows).map(|row| pose((row + ahead) as f32)));
+            let touch = lists((0..rows).map(|row| (0..60).map(|channel| (100 * row + channel) as f32).collect()));
+            recording.set_columns(episode, names.into_iter().zip([poses(0), poses(1), touch]).collect());
+        }
+        recording
+    }
+
+    pub fn with_cameras(self, cameras: &[&str]) -> Recording {
+        for (index, camera) in cameras.iter().enumerate() {
+            self.declare_camera(camera, json!({"dtype": "video", "shape": [48, 64, 3]}));
+            for (episode, &frames) in self.lengths.iter().enumerate() {
+                self.write_video(camera, episode, (0..frames).map(|frame| colour(index, frame)), &[]);
+            }
+        }
+        self
+    }
+
+    pub fn declare_camera(&self, camera: &str, feature: Value) {
+        self.edit_info(|info| info["features"][format!("observation.images.{camera}")] = feature);
+    }
+
+    pub fn import(&self, options: &ImportOptions) -> Result<Made> {
+        Made::importing(self.folder.path(), options)
+    }
+
+    /// Creates the folder that the file is in.
+    pub fn path(&self, key: &str) -> PathBuf {
+        let path = self.folder.path().join(key);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    }
+
+    pub fn table(&self, episode: usize) -> PathBuf {
+        self.path(&format!("data/chunk-000/episode_{episode:06}.parquet"))
+    }
+
+    pub fn video(&self, camera: &str, episode: usize) -> PathBuf {
+        self.path(&format!("videos/chunk-000/observation.images.{camera}/episode_{episode:06}.mp4"))
+    }
+
+    pub fn write(&self, key: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.path(key), bytes).unwrap();
+    }
+
+    pub fn edit_info(&self, edit: impl FnOnce(&mut Value)) {
+        let mut info = serde_json::from_slice(&fs::read(self.path("meta/info.json")).unwrap()).unwrap();
+        edit(&mut info);
+        self.write("meta/info.json", info.to_string());
+    }
+
+    /// Writes an episode's table with these columns in place of, or besides, the usual ones.
+    pub fn set_columns(&self, episode: usize, mut columns: Columns) {
+        let rows = 0..self.lengths[episode];
+        let times = rows.clone().map(|row| (row as f64 / self.fps) as f32);
+        let usual: Columns = vec![
+            (STATE, lists(rows.clone().map(|row| state(episode, row)))),
+            (ACTION, lists(rows.clone().map(|row| action(episode, row)))),
+            ("timestamp", Arc::new(Float32Array::from_iter_values(times))),
+            ("episode_index", Arc::new(Int64Array::from_value(episode as i64, rows.len()))),
+        ];
+        for (name, column) in usual {
+            if columns.iter().all(|(other, _)| *other != name) {
+                columns.push((name, column));
+            }
+        }
+        self.write_table(episode, columns);
+    }
+
+    pub fn write_table(&self, episode: usize, columns: Columns) {
+        let (batch, file) = (RecordBatch::try_from_iter(columns).unwrap(), fs::File::create(self.table(episode)));
+        let mut writer = ArrowWriter::try_new(file.unwrap(), batch.schema(), None).unwrap();
+        writer.write(&batch).unwrap();
+        writer.close().unwrap();
+    }
+
+    /// Frames of one colour each, with B-frames, so that they are not stored in the order in which they are shown.
+    pub fn write_video(&self, camera: &str, episode: usize, colours: impl Iterator<Item = [u8; 3]>, options: &[&str]) {
+        let input = format!("-v error -y -f rawvideo -pix_fmt rgb24 -s 64x48 -r {} -i -", self.fps);
+        let mut command = Command::new("ffmpeg");
+        command.args(input.split(' ')).args("-c:v mpeg4 -q:v 1 -bf 2".split(' ')).args(options);
+        let mut child = command.arg(self.video(camera, episode)).stdin(Stdio::piped()).spawn().unwrap();
+        let pixels: Vec<u8> = colours.flat_map(|colour| colour.repeat(64 * 48)).collect();
+        child.stdin.take().unwrap().write_all(&pixels).unwrap();
+        assert!(child.wait().unwrap().success());
+    }
+}

@@ -1,0 +1,165 @@
+//! Import of cameras. All but the last test need ffmpeg.
+
+use std::fs;
+
+use lockstep_dataset::{Dataset, ImportOptions, Store, View, import};
+use serde_json::json;
+
+use crate::bad_recordings::{Fault, LFS_POINTER, assert_last_is_unusable, cut_in_half};
+use crate::blocks::blocks;
+use crate::bucket::Bucket;
+use crate::recording::{Recording, colour, has_ffmpeg};
+use crate::{Made, assert_close, assert_refused, assert_says, holding_out, is_child, run_as_child};
+
+#[track_caller]
+fn assert_shows(pixel: [f32; 3], camera: usize, frame: usize) {
+    assert_close(&pixel, &colour(camera, frame).map(f32::from), 8.0);
+}
+
+fn with_cameras(cameras: &[&str]) -> ImportOptions {
+    ImportOptions { cameras: Some(cameras.iter().map(|name| name.to_string()).collect()), ..holding_out(0) }
+}
+
+fn views(made: &Made) -> Vec<(&str, View)> {
+    let cameras = made.dataset.robot().cameras.iter();
+    cameras.map(|camera| (camera.name.trim_start_matches("observation.images."), camera.view)).collect()
+}
+
+#[test]
+fn each_view_has_its_quarter_and_each_step_its_frame() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let made = Recording::new(30.0, &[40]).with_cameras(&["right_wrist", "head_left", "left_wrist"]);
+    let blocks = blocks(&made.import(&holding_out(0)).unwrap());
+    assert_eq!(blocks.len(), 27);
+    for (step, block) in blocks.values().enumerate() {
+        for (camera, y, x) in [(1, 0, 0), (1, 19, 39), (0, 0, 40), (0, 19, 79), (2, 20, 0), (2, 39, 39)] {
+            assert_shows(block.pixel(y, x), camera, step * 3 / 2);
+        }
+        assert_eq!(block.pixel(20, 40), [0.0; 3]);
+    }
+}
+
+#[test]
+fn a_held_out_episode_keeps_its_head_camera() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(10.0, &[3, 12]).with_cameras(&["top"]);
+    // The video's own clock has a gap, which must not make frames repeat.
+    let gap = ["-vf", "setpts=N+3*gt(N\\,5)", "-vsync", "passthrough"];
+    recording.write_video("top", 1, (0..12).map(|frame| colour(0, frame)), &gap);
+    let made = recording.import(&holding_out(1)).unwrap();
+    let jpegs = made.dataset.held_out_episode(1, 64).unwrap().head_camera().unwrap();
+    assert_eq!((jpegs.len(), made.files("cameras").len()), (24, 1));
+    for (step, jpeg) in jpegs.iter().enumerate() {
+        let picture = image::load_from_memory(jpeg).unwrap().into_rgb8();
+        assert_eq!(picture.dimensions(), (320, 240));
+        assert_shows(picture.get_pixel(100, 100).0.map(f32::from), 0, step / 2);
+    }
+    made.dataset.verify(&|_, _| {}).unwrap();
+}
+
+#[test]
+fn cameras_are_placed_by_name_or_as_listed() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(20.0, &[2]).with_cameras(&["hand_eye", "side"]);
+    recording.declare_camera("top", json!({"dtype": "video", "info": {"video.is_depth_map": true}}));
+    let made = recording.import(&holding_out(0)).unwrap();
+    assert_eq!(views(&made), [("side", View::Head), ("hand_eye", View::LeftWrist)]);
+    let made = recording.import(&with_cameras(&["observation.images.hand_eye", "side"])).unwrap();
+    assert_eq!(views(&made), [("hand_eye", View::Head), ("side", View::LeftWrist)]);
+    assert_refused(recording.import(&with_cameras(&["sid"])), &["--cameras sid", "observation.images.side"]);
+    assert_refused(recording.import(&with_cameras(&["side", "side"])), &["twice"]);
+    assert_refused(recording.import(&with_cameras(&["side"; 4])), &["at most three"]);
+
+    let recording = recording.with_cameras(&["left_wrist", "right_wrist"]);
+    assert_refused(recording.import(&holding_out(0)), &["cannot tell which", "observation.images.hand_eye"]);
+    let made = recording.with_cameras(&["cam_high"]).import(&holding_out(0)).unwrap();
+    assert_eq!(views(&made), ["cam_high", "left_wrist", "right_wrist"].into_iter().zip(View::ALL).collect::<Vec<_>>());
+    assert_says(&made.dataset.summary().warnings[0], &["left out", "hand_eye", "side"]);
+}
+
+/// Overwrites the later frames and spares the index, so that only decoding finds the fault.
+fn spoil_frames(recording: &Recording, episode: usize) {
+    let mut bytes = fs::read(recording.video("top", episode)).unwrap();
+    let [frames, index] = [b"mdat", b"moov"].map(|name| bytes.windows(4).position(|word| word == name).unwrap());
+    bytes[(frames + index) / 2..index - 4].fill(0x55);
+    fs::write(recording.video("top", episode), bytes).unwrap();
+}
+
+#[test]
+fn a_bad_video_is_named_or_skipped() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let faults: [(&str, Fault); 7] = [
+        ("--cameras none", |r| fs::remove_file(r.video("top", 2)).unwrap()),
+        ("git lfs pull", |r| fs::write(r.video("top", 2), LFS_POINTER).unwrap()),
+        ("cannot decode", |r| fs::write(r.video("top", 2), "").unwrap()),
+        ("cannot decode", |r| cut_in_half(&r.video("top", 2))),
+        ("cannot decode", |r| spoil_frames(r, 2)),
+        ("only 29 frames for 30 rows", |r| r.write_video("top", 2, (0..29).map(|frame| colour(0, frame)), &[])),
+        ("60 frames for 30 rows", |r| r.write_video("top", 2, (0..60).map(|frame| colour(0, frame)), &[])),
+    ];
+    let recording = Recording::new(20.0, &[2, 2, 30]).with_cameras(&["top"]);
+    let sound = fs::read(recording.video("top", 2)).unwrap();
+    for (cause, fault) in faults {
+        fs::write(recording.video("top", 2), &sound).unwrap();
+        fault(&recording);
+        assert_last_is_unusable(&recording, "observation.images.top/episode_000002.mp4", cause);
+    }
+    assert_eq!(recording.import(&with_cameras(&[])).unwrap().dataset.summary().episodes, 3);
+}
+
+#[test]
+fn a_late_failure_takes_back_what_was_written() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(20.0, &[30, 2]).with_cameras(&["top"]);
+    spoil_frames(&recording, 0);
+    assert_refused(recording.import(&holding_out(1)), &["episode 0", "cannot decode"]);
+    let outcome = recording.import(&ImportOptions { skip_bad: true, ..holding_out(1) });
+    assert_refused(outcome, &["no episode is left to train on", "episode 0"]);
+}
+
+#[test]
+fn a_video_that_ends_a_little_late_gets_a_warning() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(20.0, &[10]).with_cameras(&["top"]);
+    recording.write_video("top", 0, (0..12).map(|frame| colour(0, frame)), &[]);
+    let made = recording.import(&holding_out(0)).unwrap();
+    assert_says(&made.dataset.summary().warnings[0], &["episode 0", "12 frames for 10 rows"]);
+    assert_shows(blocks(&made)[&(0, 9)].pixel(0, 0), 0, 9);
+}
+
+#[test]
+fn buckets_give_the_same_dataset_as_folders() {
+    if is_child() {
+        import("s3://bucket", "s3://bucket/out", &holding_out(1), &|_, _| {}).unwrap();
+    } else if has_ffmpeg() {
+        let recording = Recording::new(30.0, &[5, 5]).with_cameras(&["top"]);
+        let bucket = Bucket::serving(recording.folder.path());
+        run_as_child(bucket.variables());
+        let uploaded = Dataset::open_in(Store::with_variables("s3://bucket/out", bucket.variables()).unwrap()).unwrap();
+        assert_eq!(uploaded.fingerprint(), recording.import(&holding_out(1)).unwrap().dataset.fingerprint());
+    }
+}
+
+#[test]
+fn without_ffmpeg_only_video_is_refused() {
+    if !is_child() {
+        return run_as_child(vec![("PATH".into(), "/nowhere".into())]);
+    }
+    let recording = Recording::new(20.0, &[5]);
+    recording.declare_camera("top", json!({"dtype": "video"}));
+    let outcome = recording.import(&ImportOptions { skip_bad: true, ..holding_out(0) });
+    assert_refused(outcome, &["needs the program ffmpeg", "--cameras none"]);
+    assert_eq!(recording.import(&with_cameras(&[])).unwrap().dataset.samples(), 5);
+}
