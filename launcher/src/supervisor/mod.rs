@@ -64,9 +64,8 @@ pub fn train(request: &Request, console: &Console) -> Result<Ending> {
     let (reached, ()) = (watched?, closed?);
     match reached {
         Some(step) if state == State::Finished => tracing::info!("finished at step {step}"),
-        Some(step) => {
-            tracing::info!("stopped at step {step}; the same command, or one with a later --stop-at, goes on")
-        }
+        Some(step) if step >= job.last_step => tracing::info!("stopped at step {step}; drop --stop-at to go on"),
+        Some(step) => tracing::info!("stopped at step {step}; the same command goes on"),
         None => tracing::info!("stopped before the first step"),
     }
     Ok(if reached >= Some(job.last_step) { Ending::Done } else { Ending::Interrupted })

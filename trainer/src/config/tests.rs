@@ -40,7 +40,7 @@ fn the_base_schedule_warms_up_then_falls_to_a_tenth() {
     for (step, lr) in [(1, 1.5e-7), (2000, 3e-4), (2001, 3e-4), (51_001, 1.65e-4), (100_000, 3e-5)] {
         assert!((optimizer.lr_at(step, steps) / lr - 1.0).abs() < 1e-6, "step {step}");
     }
-    assert_eq!(optimizer.lr_at(10, 10), 1.5e-6);
+    assert!((optimizer.lr_at(10, 10) / 1.5e-6 - 1.0).abs() < 1e-6);
 }
 
 #[test]

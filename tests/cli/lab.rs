@@ -1,0 +1,245 @@
+//! A folder in which the binary runs as it does for a user.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Lab(TempDir);
+
+/// A command that has been started. It is killed if this is dropped.
+pub struct Running {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Lab {
+    /// It holds the config `quick.toml`.
+    pub fn empty() -> Lab {
+        let lab = Lab(tempfile::tempdir().unwrap());
+        lab.write("quick.toml", include_str!("quick.toml"));
+        lab
+    }
+
+    /// It also holds the dataset `data`: two episodes to train on, and one held out.
+    pub fn new() -> Lab {
+        let lab = Lab::empty();
+        lab.ok("data synth --out data --episodes 3 --stride 4");
+        lab
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Copies a file or folder of the repository to `name`.
+    pub fn copy_in(&self, source: &str, name: &str) {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
+        assert!(Command::new("cp").arg("-R").arg(source).arg(self.path(name)).status().unwrap().success());
+    }
+
+    /// The sorted names in a folder, which need not exist.
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// The first file in `folder` whose name begins with `prefix`.
+    pub fn find(&self, folder: &str, prefix: &str) -> String {
+        format!("{folder}/{}", self.names(folder).into_iter().find(|name| name.starts_with(prefix)).unwrap())
+    }
+
+    /// Inverts the byte in the middle of a file.
+    pub fn corrupt(&self, name: &str) {
+        let mut bytes = fs::read(self.path(name)).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 0xff;
+        self.write(name, bytes);
+    }
+
+    pub fn start(&self, line: &str) -> Running {
+        self.start_with(line, &[])
+    }
+
+    pub fn start_with(&self, line: &str, variables: &[(&str, &str)]) -> Running {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
+        command.args(line.split_whitespace()).current_dir(self.0.path()).envs(variables.iter().copied());
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Running { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn run(&self, line: &str) -> Outcome {
+        self.start(line).finish()
+    }
+
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> Outcome {
+        self.run(line).exited(0)
+    }
+
+    /// Trains `quick.toml` on `data` into `run`, which must succeed.
+    #[track_caller]
+    pub fn train(&self, run: &str, flags: &str) -> Outcome {
+        self.ok(&train(run, flags))
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("{line} --json")).stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn status(&self, run: &str) -> Value {
+        self.json(&format!("status {run}"))
+    }
+
+    /// Each step's metrics, without the timings.
+    #[track_caller]
+    pub fn metrics(&self, run: &str) -> Vec<Value> {
+        let parse = |line: &str| {
+            let mut metrics: serde_json::Map<_, _> = serde_json::from_str(line).unwrap();
+            metrics.retain(|key, _| !key.starts_with("perf/"));
+            Value::Object(metrics)
+        };
+        self.ok(&format!("metrics {run}")).stdout.lines().map(parse).collect()
+    }
+
+    /// Two runs must have the same weights, and have logged the same values at every step.
+    #[track_caller]
+    pub fn assert_same(&self, run: &str, other: &str) {
+        assert_eq!(self.metrics(run), self.metrics(other), "{run} and {other}");
+        assert_eq!(self.digest(run), self.digest(other), "{run} and {other}");
+    }
+
+    #[track_caller]
+    pub fn digest(&self, run: &str) -> String {
+        self.status(run)["weights_digest"].as_str().unwrap().into()
+    }
+}
+
+pub fn train(run: &str, flags: &str) -> String {
+    format!("train quick.toml --data data --run {run} {flags}")
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "still waiting for {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A process's state and parent, from proc_pid_stat(5).
+fn state_and_parent(pid: Pid) -> Option<(String, i32)> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    Some((fields.next()?.into(), fields.next()?.parse().ok()?))
+}
+
+pub fn is_alive(pid: Pid) -> bool {
+    state_and_parent(pid).is_some_and(|(state, _)| state != "Z")
+}
+
+impl Running {
+    #[track_caller]
+    pub fn wait_for(&mut self, text: &str) {
+        wait_until(text, || {
+            let (ended, log) = (self.child.try_wait().unwrap(), fs::read_to_string(&self.stderr).unwrap());
+            assert!(log.contains(text) || ended.is_none(), "it ended without {text:?}:\n{log}");
+            log.contains(text)
+        });
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// The ranks' processes, in rank order.
+    pub fn ranks(&self) -> Vec<Pid> {
+        let rank = |entry: fs::DirEntry| {
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            state_and_parent(pid).filter(|&(_, parent)| parent as u32 == self.child.id())?;
+            let line = fs::read_to_string(entry.path().join("cmdline")).ok()?;
+            Some((line.split('\0').nth(2)?.parse::<usize>().ok()?, pid))
+        };
+        let mut ranks: Vec<_> = fs::read_dir("/proc").unwrap().flatten().filter_map(rank).collect();
+        ranks.sort_by_key(|&(rank, _)| rank);
+        ranks.into_iter().map(|(_, pid)| pid).collect()
+    }
+
+    /// Kills the supervisor alone, and waits for its ranks to go too.
+    pub fn kill(self, ranks: &[Pid]) {
+        drop(self);
+        wait_until("the ranks to end", || !ranks.iter().copied().any(is_alive));
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        wait_until("the command to end", || self.child.try_wait().unwrap().is_some());
+        let [stdout, stderr] = [&self.stdout, &self.stderr].map(|file| fs::read_to_string(file).unwrap());
+        Outcome { code: self.child.wait().unwrap().code(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exited(self, code: i32) -> Outcome {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        assert!(!self.stderr.contains("panicked"), "{}", self.stderr);
+        self
+    }
+
+    /// Each part must be on exactly one line of the log.
+    #[track_caller]
+    pub fn says_once(self, parts: &[&str]) -> Outcome {
+        for part in parts {
+            assert_eq!(
+                self.stderr.lines().filter(|line| line.contains(part)).count(),
+                1,
+                "{part:?} in\n{}",
+                self.stderr
+            );
+        }
+        self
+    }
+
+    /// It must have exited with `code` and one error, which holds every part.
+    #[track_caller]
+    pub fn failed(self, code: i32, parts: &[&str]) {
+        let outcome = self.exited(code).says_once(&["error:"]);
+        let error = &outcome.stderr[outcome.stderr.find("error:").unwrap()..];
+        parts.iter().for_each(|part| assert!(error.contains(part), "{part:?} is not in {error}"));
+        assert_eq!(outcome.stdout, "");
+    }
+}

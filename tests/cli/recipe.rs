@@ -1,0 +1,90 @@
+//! Presets, the schedule, skipped steps and what is logged.
+
+use lockstep_models::Parameter;
+use lockstep_models::fact::Fact;
+use lockstep_trainer::ConfigSource;
+use serde_json::Value;
+
+use crate::lab::{Lab, train};
+
+fn column(metrics: &[Value], key: &str) -> Vec<f64> {
+    metrics.iter().map(|step| step[key].as_f64().unwrap_or_else(|| panic!("no {key} in {step}"))).collect()
+}
+
+#[test]
+fn presets_have_the_methods_sizes() {
+    let sizes = [
+        ("fact_base", 208_641_216),
+        ("fact_base_text", 212_844_736),
+        ("fact_small", 109_168_576),
+        ("fact_tiny", 1_277_344),
+    ];
+    for (preset, size) in sizes {
+        let model = Fact::new(ConfigSource::read(preset, &[]).unwrap().resolve().unwrap().model);
+        assert_eq!(model.parameters().iter().map(Parameter::elements).sum::<usize>(), size, "{preset}");
+    }
+}
+
+#[test]
+fn every_step_logs_its_rates_and_a_loss_that_is_the_sum_of_its_terms() {
+    let lab = Lab::new();
+    let outcome = lab.train("run", "--ranks 2 --steps 6 --set optimizer.force_lr_ratio=0.3");
+    assert_eq!(outcome.says_once(&["step 6/6"]).stdout, "");
+    let metrics = lab.metrics("run");
+    assert_eq!(column(&metrics, "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    assert_eq!(column(&metrics, "train/skipped"), [0.0; 6]);
+
+    let rates = [0.001, 0.002, 0.002, 0.001_736_396, 0.0011, 0.000_463_604];
+    for (index, rate) in rates.into_iter().enumerate() {
+        let value = |key: &str| column(&metrics, &format!("train/{key}"))[index];
+        assert!((value("lr") - rate).abs() < 1e-9 && (value("lr_force") - 0.3 * rate).abs() < 1e-9);
+        let sum = ["action", "state", "force", "vq"].map(|term| value(&format!("loss_{term}"))).iter().sum::<f64>();
+        assert!((sum + 0.25 * value("loss_commitment") - value("loss")).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn a_skipped_step_leaves_the_weights_alone_on_every_rank() {
+    let lab = Lab::new();
+    let flags = "--ranks 3 --set optimizer.skip_grad_norm=0.001";
+    lab.train("run", &format!("{flags} --stop-at 1")).says_once(&["step 1 was skipped"]);
+    let initial = lab.digest("run");
+    lab.train("run", flags);
+    assert_eq!(lab.digest("run"), initial);
+    assert_eq!(column(&lab.metrics("run"), "train/skipped"), [1.0; 12]);
+}
+
+#[test]
+fn a_long_run_of_skips_ends_the_job_even_across_a_resume() {
+    let lab = Lab::new();
+    let flags = "--ranks 3 --set optimizer.skip_grad_norm=0.001 --set optimizer.max_skips=5";
+    lab.train("run", &format!("{flags} --stop-at 3"));
+    let reason = ["5 steps in a row were skipped, up to step 5", "above `optimizer.skip_grad_norm`"];
+    lab.run(&train("run", flags)).failed(1, &reason);
+    assert_eq!((lab.status("run")["state"].as_str(), lab.metrics("run").len()), (Some("failed"), 5));
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_is_skipped() {
+    let lab = Lab::new();
+    let flags = "--steps 100 --set optimizer.lr=1e6 --set optimizer.weight_decay=100 --set optimizer.max_skips=3";
+    let outcome = lab.run(&train("run", &format!("{flags} --set optimizer.skip_grad_norm=1e38 --ranks 2")));
+    outcome.failed(1, &["the gradient is not finite"]);
+    assert_eq!(lab.metrics("run").last().unwrap()["train/grad_norm"], Value::Null);
+}
+
+#[test]
+fn a_run_may_be_shorter_than_its_warm_up() {
+    let lab = Lab::new();
+    lab.train("run", "--steps 2 --set optimizer.warmup_steps=2000");
+    assert_eq!(column(&lab.metrics("run"), "train/lr"), [1e-6, 2e-6]);
+}
+
+#[test]
+fn bf16_tracks_f32() {
+    let lab = Lab::new();
+    lab.train("f32", "--stop-at 6");
+    lab.train("bf16", "--stop-at 6 --ranks 2 --set precision=bf16");
+    let [exact, rounded] = ["f32", "bf16"].map(|run| column(&lab.metrics(run), "train/loss")[5]);
+    assert!(exact != rounded && (rounded / exact - 1.0).abs() < 0.01, "{rounded} against {exact}");
+}

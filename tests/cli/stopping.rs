@@ -1,0 +1,110 @@
+//! Signals, and processes that die.
+
+use rustix::process::{Signal, kill_process};
+
+use crate::lab::{Lab, is_alive, train};
+
+const LONG: &str = "--steps 100000 --ranks 3";
+
+#[test]
+fn a_stop_signal_saves_every_finished_step_and_exits_75() {
+    let lab = Lab::new();
+    let never_saving = format!("{LONG} --set checkpoint.every=0");
+    let mut reached = 0;
+    for signal in [Signal::TERM, Signal::INT, Signal::USR1] {
+        let mut job = lab.start(&train("run", &never_saving));
+        job.wait_for("samples/s");
+        job.signal(signal);
+        job.finish().exited(75);
+        let status = lab.status("run");
+        assert_eq!(status["state"], "stopped");
+        assert!(status["step"].as_u64().unwrap() > reached);
+        reached = status["step"].as_u64().unwrap();
+        assert_eq!(status["checkpoint_step"], reached);
+    }
+    lab.train("whole", &format!("{LONG} --stop-at {reached}"));
+    lab.assert_same("whole", "run");
+}
+
+#[test]
+fn a_signal_to_one_rank_stops_them_all() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("samples/s");
+    kill_process(job.ranks()[2], Signal::TERM).unwrap();
+    job.finish().exited(75);
+    assert_eq!(lab.status("run")["checkpoint_step"], lab.metrics("run").len());
+}
+
+#[test]
+fn a_signal_during_start_up_exits_75() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("parameters");
+    job.signal(Signal::TERM);
+    job.finish().exited(75);
+}
+
+#[test]
+fn a_killed_rank_is_named_once_and_ends_the_others() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("saved step");
+    let ranks = job.ranks();
+    kill_process(ranks[1], Signal::KILL).unwrap();
+    job.finish().failed(1, &["rank 1 ended with", "SIGKILL"]);
+    assert!(!ranks.into_iter().any(is_alive));
+    let status = lab.status("run");
+    assert_eq!(status["state"], "failed");
+    assert!(status["cause"].as_str().unwrap().contains("rank 1"));
+}
+
+#[test]
+fn a_frozen_rank_does_not_hang_the_job() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", &format!("{LONG} --set collective.timeout_seconds=10")));
+    job.wait_for("samples/s");
+    let ranks = job.ranks();
+    kill_process(ranks[1], Signal::STOP).unwrap();
+    job.finish().failed(1, &["collective.timeout_seconds"]);
+    assert!(!ranks.into_iter().any(is_alive));
+}
+
+#[test]
+fn no_rank_outlives_its_supervisor_even_a_frozen_one() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("samples/s");
+    let ranks = job.ranks();
+    assert_eq!(ranks.iter().filter(|&&rank| is_alive(rank)).count(), 3);
+    kill_process(ranks[0], Signal::STOP).unwrap();
+    job.kill(&ranks);
+    assert_eq!(lab.status("run")["state"], "dead");
+}
+
+#[test]
+fn a_second_job_on_a_live_run_is_refused_and_does_no_harm() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("samples/s");
+    lab.run(&train("run", LONG)).failed(2, &["is being written by another job"]);
+    assert_eq!(lab.status("run")["state"], "running");
+    job.signal(Signal::TERM);
+    job.finish().exited(75);
+    assert_eq!(lab.status("run")["restarts"], 0);
+}
+
+#[test]
+fn a_job_that_has_lost_its_run_commits_nothing_more() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", LONG));
+    job.wait_for("saved step");
+    job.signal(Signal::STOP);
+    // What a job on another machine writes once the lease has run out.
+    lab.write("run/attempts/000002.json", std::fs::read(lab.path("run/attempts/000001.json")).unwrap());
+    let before = lab.status("run")["checkpoint_step"].as_u64().unwrap();
+    job.signal(Signal::CONT);
+    job.finish().failed(1, &["another job has taken over"]);
+    // It may have been frozen between its last check and a commit.
+    assert!(lab.status("run")["checkpoint_step"].as_u64().unwrap() <= before + 4);
+}
