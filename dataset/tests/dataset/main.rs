@@ -106,7 +106,7 @@ fn this_test() -> String {
 
 /// Unlike `eprintln!`, this shows when the test passes.
 fn say_skipped(reason: &str) {
-    writeln!(std::io::stderr(), "skipped {}: {reason}", this_test()).unwrap();
+    writeln!(std::io::stderr(), "skipped {}: {reason}", this_test()).ok();
 }
 
 const CHILD: &str = "LOCKSTEP_TEST_CHILD";
