@@ -13,7 +13,9 @@ const CLOSING: (f32, f32) = (0.14, 0.02);
 const LIFT: f32 = 0.09;
 /// Closure beyond the handle's surface, without a load and for each unit of it.
 const LIGHT_SQUEEZE: f32 = 0.04;
-const SQUEEZE_PER_LOAD: f32 = 0.6;
+/// Small, as a real grip's is. A large one would show through the noise at which the force stage starts, and that stage
+/// would learn to follow the coarse stage's guess instead of touch.
+const SQUEEZE_PER_LOAD: f32 = 0.15;
 
 /// The absolute EEF62 target for this frame.
 pub(super) fn act(scene: &Scene) -> [f32; eef62::WIDTH] {
