@@ -16,6 +16,8 @@ pub enum Error {
     Listen(std::io::Error),
     #[error("NCCL: {0}")]
     Nccl(String),
+    #[error("MPI: {0}")]
+    Mpi(String),
 }
 
 fn list(ranks: &[usize]) -> String {

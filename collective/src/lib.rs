@@ -1,7 +1,7 @@
 //! Collectives whose results do not depend on the number of ranks.
 //!
 //! A [`Communicator`] sums along one fixed binary tree over the index of the terms, whichever rank holds them. It is
-//! written once, over the send and receive of a [`Transport`], so that NCCL and TCP run the same algorithm.
+//! written once, over the send and receive of a [`Transport`], so that NCCL, MPI and TCP run the same algorithm.
 //!
 //! ```
 //! use lockstep_collective::share;
@@ -13,8 +13,11 @@
 mod communicator;
 mod error;
 mod handshake;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 #[cfg(feature = "cuda")]
 pub mod nccl;
+mod rendezvous;
 mod tcp;
 mod topology;
 mod tree;
@@ -22,6 +25,7 @@ mod tree;
 pub use communicator::{Buffer, Communicator, Transport};
 pub use error::{Error, Result};
 pub use handshake::Secret;
+pub use rendezvous::{Door, Host, Identity};
 pub use tcp::{TcpListener, TcpMesh};
 pub use topology::{Topology, share};
 pub use tree::TreeSum;

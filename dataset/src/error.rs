@@ -13,6 +13,9 @@ pub enum Error {
     /// The store did not answer, or failed for longer than we wait.
     #[error("cannot {verb} {url}: {cause}")]
     Unavailable { verb: &'static str, url: String, cause: String },
+    /// The disk, the bucket or a quota is used up.
+    #[error("cannot write {url}: {cause}; free some space there, and the same command goes on")]
+    Full { url: String, cause: String },
     /// This machine failed us: no thread, no process, no temporary file.
     #[error("{0}")]
     System(String),

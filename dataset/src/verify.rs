@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::dataset::missing;
 use crate::manifest::Shard;
+use crate::writer::{CAMERAS, SHARDS};
 use crate::{Dataset, Error, Progress, Result};
 
 /// The quick check names this many files. [`Dataset::verify`] names them all.
@@ -15,7 +16,8 @@ const NAMED_BY_QUICK_CHECK: usize = 5;
 impl Dataset {
     /// Checks, from one listing, that every file is there with its size.
     pub fn check_shards(&self) -> Result<()> {
-        let sizes: HashMap<_, _> = self.store().list("")?.into_iter().map(|object| (object.key, object.size)).collect();
+        let listed = [self.store().list(SHARDS)?, self.store().list(CAMERAS)?];
+        let sizes: HashMap<_, _> = listed.into_iter().flatten().map(|object| (object.key, object.size)).collect();
         let files = self.manifest().shards.iter().flat_map(Shard::files);
         let checks = files.map(|file| match sizes.get(&file.key) {
             Some(&size) => self.check_size(file, size),

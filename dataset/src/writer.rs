@@ -1,5 +1,6 @@
 //! Writes a dataset: shards from any thread and in any order, then the manifest.
 
+use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::episode::{Episode, MAX_FRAMES};
@@ -7,7 +8,11 @@ use crate::error::require;
 use crate::manifest::{self, File, Film, Manifest, Shard};
 use crate::pool::Pools;
 use crate::shard::Layout;
+use crate::store::Object;
 use crate::{Dataset, Encoder, Error, Result, Robot, Skipped, Store};
+
+pub(crate) const SHARDS: &str = "shards";
+pub(crate) const CAMERAS: &str = "cameras";
 
 /// Every rank holds the index in memory, at about 100 bytes a row group.
 const MAX_GROUPS: usize = 2_000_000;
@@ -79,10 +84,10 @@ impl Writer {
         let encoded = self.layout.encode(&episode, stride);
         let (bytes, groups) =
             encoded.map_err(|error| Error::System(format!("cannot encode episode {}: {error}", episode.id)))?;
-        let file = self.put("shards", episode.id, "parquet", bytes)?;
+        let file = self.put(SHARDS, episode.id, "parquet", bytes)?;
         let mut head_camera = None;
         if !episode.head_camera.is_empty() {
-            let file = self.put("cameras", episode.id, "mjpeg", episode.head_camera.concat())?;
+            let file = self.put(CAMERAS, episode.id, "mjpeg", episode.head_camera.concat())?;
             head_camera = Some(Film { file, frame_sizes: episode.head_camera.iter().map(Vec::len).collect() });
         }
         if !held_out {
@@ -116,6 +121,13 @@ impl Writer {
         let manifest = Manifest { robot: self.robot, encoder: self.encoder, statistics, skipped, warnings, shards };
         if !manifest.commit(&self.store)? {
             return Err(occupied(&self.store));
+        }
+        // Shards of an interrupted try would be read along by whoever globs the folder.
+        let own: HashSet<_> = manifest.shards.iter().map(|shard| &shard.file.key).collect();
+        for Object { key, .. } in self.store.list(SHARDS)? {
+            if key.starts_with("shards/episode-") && !own.contains(&key) {
+                self.store.delete(&key)?;
+            }
         }
         Dataset::open_in(self.store)
     }

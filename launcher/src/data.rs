@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use lockstep_dataset::{Dataset, ImportOptions, SynthOptions, import, synth};
+use lockstep_trainer::ConfigSource;
 
 use crate::cli::{DataCommand, Import, Split};
 use crate::console::{Console, print, print_as};
@@ -12,7 +13,9 @@ pub fn run(command: DataCommand, console: &Console) -> Result<()> {
             let options = SynthOptions { episodes, seed, holdout, stride };
             print(console.over_episodes("writing", |progress| synth(&out, &options, progress))?.summary())
         }
-        DataCommand::Import(Import { source, out, split, skip_bad, cameras, actions, encoder }) => {
+        DataCommand::Import(Import { source, out, split, skip_bad, cameras, actions, encoder, config }) => {
+            // Every config is FACT's, and all its sizes read the same dataset.
+            config.map(|name| ConfigSource::read(&name, &[])?.resolve()).transpose()?;
             let cameras = cameras.map(|names| if names == ["none"] { Vec::new() } else { names });
             let Split { holdout, stride } = split;
             let options = ImportOptions { holdout, stride, skip_bad, cameras, actions, encoder };

@@ -1,14 +1,13 @@
-//! `lockstep demo`: the whole job at a size that two CPU cores finish in about two minutes.
+//! `lockstep demo`: the whole job at a size that two CPU cores finish in a minute or two.
 
 use std::path::Path;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use lockstep_dataset::{Dataset, SynthOptions, synth};
 use lockstep_trainer::{ConfigSource, Metrics, Request, Run};
 
 use crate::console::{Console, print};
-use crate::supervisor::{self, Ending};
+use crate::{exit, supervisor};
 
 const DATA: SynthOptions = SynthOptions { episodes: 48, seed: 0, holdout: Some(2), stride: 1 };
 const STEPS: u64 = 400;
@@ -17,24 +16,20 @@ const SETTINGS: [&str; 5] =
     ["model.blocks=1", "batch.global=16", "batch.micro=4", "eval.video_steps=100", "device=cpu"];
 const MAX_RANKS: usize = 4;
 
-pub fn run(out: &Path, console: &Console) -> Result<ExitCode> {
+pub fn run(out: &Path, console: &Console) -> Result<u8> {
     let [data, run] = ["data", "run"].map(|name| out.join(name).to_string_lossy().into_owned());
-    if Dataset::open(&data).is_err() {
-        tracing::info!("writing {} demonstrations to {data}", DATA.episodes);
-        console.over_episodes("writing", |progress| synth(&data, &DATA, progress))?;
-    }
-    let settings: Vec<String> = SETTINGS.map(String::from).into_iter().chain([format!("steps={STEPS}")]).collect();
-    let request = Request {
-        config: ConfigSource::read("fact_tiny", &settings)?,
-        data,
-        run,
-        ranks: Some(supervisor::cores().min(MAX_RANKS)),
-        stop_at: None,
-        accept_changes: false,
+    let request = || {
+        if Dataset::open(&data).is_err() {
+            tracing::info!("writing {} demonstrations to {data}", DATA.episodes);
+            console.over_episodes("writing", |progress| synth(&data, &DATA, progress))?;
+        }
+        let settings: Vec<String> = SETTINGS.map(String::from).into_iter().chain([format!("steps={STEPS}")]).collect();
+        let config = ConfigSource::read("fact_tiny", &settings)?;
+        Ok(Request { config, data, run: run.clone(), stop_at: None, accept_changes: false })
     };
-    let ending = supervisor::train(&request, console)?;
-    if ending == Ending::Done {
-        let (run, mut last) = (Run::open(&request.run)?, Metrics::new());
+    let code = supervisor::train_alone(request, supervisor::cores().min(MAX_RANKS), console)?;
+    if code == exit::DONE {
+        let (run, mut last) = (Run::open(&run)?, Metrics::new());
         run.metrics(|metrics| {
             last = metrics;
             anyhow::Ok(())
@@ -46,5 +41,5 @@ pub fn run(out: &Path, console: &Console) -> Result<ExitCode> {
         ))?;
         print(format!("Video: {}", run.video(STEPS)?.unwrap_or("none, for the reason logged above".into())))?;
     }
-    Ok(ending.exit_code())
+    Ok(code)
 }

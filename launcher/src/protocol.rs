@@ -1,35 +1,157 @@
-//! A supervisor and a rank talk in JSON lines, over a socket that is the rank's standard input.
+//! A job's processes talk in JSON lines. A rank's standard input is a socket to its supervisor, and each supervisor
+//! has a TCP connection to the first, the leader.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::IpAddr;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
 
-use lockstep_trainer::{Event, Job};
+use lockstep_trainer::{Activity, Event, Job, Seat};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 
 /// Each makes the job save and stop, whichever of its processes gets it.
 pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGUSR1];
+/// No connection of a healthy job is silent for longer.
+pub const BEAT: Duration = Duration::from_millis(500);
 
-#[derive(Serialize, Deserialize)]
+/// From a supervisor to a rank.
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
-    Train(Box<Job>),
+    Train(Box<Job>, Seat),
     /// What each rank brought to the meeting.
     Met(Vec<String>),
     Stop,
 }
 
+/// From a rank to its supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
     Meet(String),
     Event(Event),
+    Pulse(Pulse),
 }
 
-pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    socket.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Pulse {
+    pub activity: Activity,
+    /// Grows whenever the rank moves on.
+    pub moves: u64,
+    /// The passes since the first step, and the time that went into them and into waiting for their data.
+    pub passes: u64,
+    pub work_seconds: f64,
 }
 
-/// Ends when the other side is gone, even in the middle of a line.
-pub fn receive<T: DeserializeOwned>(socket: UnixStream) -> impl Iterator<Item = T> {
-    BufReader::new(socket).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok())
+/// A supervisor's first words to the leader.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: String,
+    pub node: String,
+    pub ranks: usize,
+    pub has_gpus: bool,
+}
+
+/// From the leader to a supervisor, itself included.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Directive {
+    Start(Box<Job>, Posting),
+    Ranks(Order),
+    /// Kill the ranks.
+    Halt,
+    /// Another connection holds this supervisor's place.
+    Taken,
+    /// Leave with this exit code, and the cause if it is a failure.
+    End(u8, Option<String>),
+}
+
+/// A supervisor's part in one start of the ranks.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Posting {
+    /// Tells what these ranks say from the last words of earlier ones.
+    pub round: String,
+    pub first_rank: usize,
+    pub ranks_on_node: usize,
+    pub address: IpAddr,
+}
+
+/// From a supervisor to the leader.
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Rank { round: String, rank: usize, news: News },
+    Signalled,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Spawned(u32),
+    Message(Message),
+    Printed(String),
+    /// The rank is over. If it failed, this says how, as the end of a sentence about it.
+    Ended(Option<String>),
+}
+
+pub fn line(message: &impl Serialize) -> String {
+    serde_json::to_string(message).expect("a message is plain data") + "\n"
+}
+
+/// Writes on a thread of its own, so that a frozen reader holds nobody up, and fills pauses with empty lines.
+#[derive(Clone)]
+pub struct Outbox(Sender<String>);
+
+impl Outbox {
+    pub fn new(mut stream: impl Write + Send + 'static) -> Outbox {
+        let (lines, queue) = mpsc::channel::<String>();
+        std::thread::spawn(move || -> io::Result<()> {
+            loop {
+                match queue.recv_timeout(BEAT) {
+                    Ok(line) => stream.write_all(line.as_bytes())?,
+                    Err(RecvTimeoutError::Timeout) => stream.write_all(b"\n")?,
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                }
+            }
+        });
+        Outbox(lines)
+    }
+
+    /// A broken connection is noticed by whoever reads it.
+    pub fn send(&self, message: &impl Serialize) {
+        self.0.send(line(message)).ok();
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loss {
+    Closed,
+    /// For as long as the stream's read time-out.
+    Silent,
+}
+
+pub struct Inbox<R>(BufReader<R>);
+
+impl<R: Read> Inbox<R> {
+    pub fn new(stream: R) -> Self {
+        Inbox(BufReader::new(stream))
+    }
+
+    pub fn next<T: DeserializeOwned>(&mut self) -> Result<T, Loss> {
+        loop {
+            let mut line = String::new();
+            match self.0.read_line(&mut line) {
+                Ok(1) => {}
+                Ok(_) => return serde_json::from_str(&line).map_err(|_| Loss::Closed),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Loss::Silent),
+                Err(_) => return Err(Loss::Closed),
+            }
+        }
+    }
+
+    pub fn drain<T: DeserializeOwned>(mut self, mut each: impl FnMut(T)) -> Loss {
+        loop {
+            match self.next() {
+                Ok(message) => each(message),
+                Err(loss) => return loss,
+            }
+        }
+    }
 }

@@ -1,65 +1,87 @@
 //! A rank's process: it takes its job from the supervisor, and never outlives it.
 
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use lockstep_trainer::{Error, Event, Supervisor};
+use lockstep_trainer::{Activity, Error, Event, Supervisor};
 use tracing_subscriber::prelude::*;
 
-use crate::FAILED;
 use crate::console::own_messages;
-use crate::protocol::{self, Message, Order, STOP_SIGNALS};
+use crate::exit::{DONE, FAILED};
+use crate::protocol::{self, BEAT, Inbox, Message, Order, Pulse, STOP_SIGNALS};
 
 struct Parent {
     socket: Mutex<UnixStream>,
     stop: Arc<AtomicBool>,
     meetings: Mutex<Receiver<Vec<String>>>,
     timeout: Duration,
+    /// With the time at which its activity began.
+    pulse: Mutex<(Pulse, Instant)>,
 }
 
-pub fn run(rank: usize) -> Result<ExitCode> {
+pub fn run() -> Result<u8> {
     let stop = Arc::new(AtomicBool::new(false));
     for signal in STOP_SIGNALS {
         signal_hook::flag::register(signal, stop.clone())?;
     }
     // The socket's end tells a running rank that the supervisor has died. This reaches a frozen one too.
-    #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    die_with_parent()?;
     let bare = tracing_subscriber::fmt::layer().without_time().with_level(false).with_target(false).with_ansi(false);
     tracing_subscriber::registry().with(bare).with(own_messages()).init();
 
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let mut orders = protocol::receive(socket.try_clone()?);
-    let Some(Order::Train(job)) = orders.next() else { bail!("ranks are started by `lockstep train`") };
+    let mut orders = Inbox::new(socket.try_clone()?);
+    let Ok(Order::Train(job, seat)) = orders.next() else { bail!("ranks are started by `lockstep train`") };
     let (met, meetings) = mpsc::channel();
-    let timeout = Duration::from_secs(job.config.collective.timeout_seconds);
-    let parent = Arc::new(Parent { socket: socket.into(), stop: stop.clone(), meetings: meetings.into(), timeout });
+    let parent = Arc::new(Parent {
+        socket: socket.into(),
+        stop: stop.clone(),
+        meetings: meetings.into(),
+        timeout: Duration::from_secs(job.config.collective.timeout_seconds),
+        pulse: Mutex::new((Pulse::default(), Instant::now())),
+    });
     std::thread::spawn(move || {
-        for order in orders {
-            match order {
-                Order::Met(offers) => drop(met.send(offers)),
-                Order::Stop => stop.store(true, Relaxed),
-                Order::Train(_) => break,
-            }
-        }
+        orders.drain(|order| match order {
+            Order::Met(offers) => drop(met.send(offers)),
+            Order::Stop => stop.store(true, Relaxed),
+            Order::Train(..) => {}
+        });
         std::process::exit(FAILED.into());
     });
+    let beating = parent.clone();
+    std::thread::spawn(move || {
+        loop {
+            let (pulse, _) = *locked(&beating.pulse);
+            beating.send(Message::Pulse(pulse));
+            std::thread::sleep(BEAT);
+        }
+    });
 
-    let Err(error) = lockstep_trainer::train(&job, rank, parent.clone()) else { return Ok(ExitCode::SUCCESS) };
+    let Err(error) = lockstep_trainer::train(&job, &seat, parent.clone()) else { return Ok(DONE) };
     parent.report(Event::Failed(error.into()));
-    Ok(FAILED.into())
+    Ok(FAILED)
+}
+
+pub fn die_with_parent() -> Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    Ok(())
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("nothing panics while it holds the lock")
 }
 
 impl Parent {
     fn send(&self, message: Message) {
         // If the supervisor is gone, this process is about to end.
-        protocol::send(&self.socket.lock().expect("sending does not panic"), &message).ok();
+        locked(&self.socket).write_all(protocol::line(&message).as_bytes()).ok();
     }
 }
 
@@ -68,13 +90,26 @@ impl Supervisor for Parent {
         self.send(Message::Event(event));
     }
 
+    fn begin(&self, activity: Activity) {
+        let (pulse, since) = &mut *locked(&self.pulse);
+        let is_work =
+            pulse.activity == Activity::Computing || (pulse.activity == Activity::Reading && pulse.passes > 0);
+        pulse.work_seconds += if is_work { since.elapsed().as_secs_f64() } else { 0.0 };
+        pulse.passes += u64::from(pulse.activity == Activity::Computing);
+        (pulse.activity, pulse.moves, *since) = (activity, pulse.moves + 1, Instant::now());
+    }
+
+    fn progressed(&self) {
+        locked(&self.pulse).0.moves += 1;
+    }
+
     fn wants_to_stop(&self) -> bool {
         self.stop.load(Relaxed)
     }
 
     fn meet(&self, mine: String) -> lockstep_trainer::Result<Vec<String>> {
         self.send(Message::Meet(mine));
-        self.meetings.lock().expect("waiting does not panic").recv_timeout(self.timeout).map_err(|_| {
+        locked(&self.meetings).recv_timeout(self.timeout).map_err(|_| {
             let seconds = self.timeout.as_secs();
             Error::Failed(format!("not all ranks started within {seconds} s (`collective.timeout_seconds`)"))
         })

@@ -31,11 +31,23 @@ fn a_place_that_is_not_what_it_should_be_is_named() {
     lab.run(&train("data", "")).failed(2, &["--run and --data"]);
     lab.run(&train("quick.toml", "")).failed(2, &["quick.toml"]);
     lab.run(&train("ftp://localhost/run", "")).failed(2, &["ftp"]);
+    lab.run(&train("s3:/bucket/run", "")).failed(2, &["s3://", "two slashes"]);
+    lab.run("data import data --out other --for fact_bsae").failed(2, &["fact_bsae"]);
     lab.run("data synth --out data").failed(2, &["data"]);
     for command in ["status", "metrics", "eval"] {
         lab.run(&format!("{command} data")).failed(2, &["there is no run at"]);
     }
     assert_eq!(lab.names(""), ["data", "quick.toml"]);
+}
+
+#[test]
+fn strays_in_a_datasets_folder_do_no_harm() {
+    let lab = Lab::empty();
+    lab.write("data/shards/episode-000007-0badf00d.parquet", "of an interrupted try");
+    lab.write("data/Icon\r", "");
+    lab.ok("data synth --out data --episodes 2 --stride 16");
+    assert_eq!(lab.names("data/shards").len(), 2);
+    lab.train("run", "--stop-at 1");
 }
 
 #[test]

@@ -12,6 +12,33 @@ fn only_the_newest_are_kept() {
 }
 
 #[test]
+fn every_mth_is_kept_too_and_resumes_leave_the_size_level() {
+    let lab = Lab::new();
+    let flags = "--set checkpoint.every=2 --set checkpoint.keep_last=1 --set checkpoint.keep_every=4";
+    for stop in [5, 9, 11] {
+        lab.train("run", &format!("{flags} --stop-at {stop}"));
+    }
+    assert_eq!(lab.names("run/checkpoints"), ["step-00000004", "step-00000008", "step-00000011"]);
+    let size = |step: &str| {
+        let files = fs::read_dir(lab.path(&format!("run/checkpoints/{step}"))).unwrap().flatten();
+        files.filter(|file| file.file_name() != "manifest.json").map(|file| file.metadata().unwrap().len()).sum::<u64>()
+    };
+    assert_eq!(size("step-00000004"), size("step-00000011"));
+}
+
+#[test]
+fn a_run_of_skips_does_not_push_the_healthy_checkpoints_out() {
+    let lab = Lab::new();
+    let flags = "--steps 100 --set checkpoint.keep_last=1 --set optimizer.max_skips=20";
+    lab.train("run", &format!("{flags} --stop-at 4"));
+    let skipping = format!("{flags} --set optimizer.skip_grad_norm=0.001 --accept-changes");
+    lab.run(&train("run", &skipping)).failed(1, &["20 steps in a row"]);
+    assert_eq!(lab.names("run/checkpoints"), ["step-00000004"]);
+    // The change made no checkpoint, so it is no part of the run.
+    lab.train("run", &format!("{flags} --stop-at 5"));
+}
+
+#[test]
 fn a_finished_run_is_left_as_it_is() {
     let lab = Lab::new();
     lab.train("run", "");
@@ -42,6 +69,14 @@ fn a_damaged_checkpoint_is_passed_over_for_the_one_before() {
         lab.assert_same("whole", "run");
         fs::remove_dir_all(lab.path("run")).unwrap();
     }
+}
+
+#[test]
+fn a_checkpoint_without_its_manifest_is_passed_over_loudly() {
+    let lab = Lab::new();
+    lab.train("run", "--stop-at 8");
+    fs::remove_file(lab.path("run/checkpoints/step-00000008/manifest.json")).unwrap();
+    lab.train("run", "").says_once(&["step 8 has no manifest", "resuming from step 4"]);
 }
 
 #[test]

@@ -2,13 +2,16 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
+pub const LOCKSTEP: &str = env!("CARGO_BIN_EXE_lockstep");
+/// A schedule whose end no test reaches.
+pub const ENDLESS: &str = "--steps 100000";
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -84,11 +87,27 @@ impl Lab {
     }
 
     pub fn start_with(&self, line: &str, variables: &[(&str, &str)]) -> Running {
+        self.spawn(Command::new(LOCKSTEP).args(line.split_whitespace()).envs(variables.iter().copied()))
+    }
+
+    /// Starts any program here.
+    pub fn spawn(&self, command: &mut Command) -> Running {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
-        let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
-        command.args(line.split_whitespace()).current_dir(self.0.path()).envs(variables.iter().copied());
+        command.current_dir(self.0.path()).stdin(Stdio::null());
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         Running { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    /// What another program prints. It must succeed.
+    #[track_caller]
+    pub fn call(&self, line: &str) -> String {
+        let mut words = line.split_whitespace();
+        self.spawn(Command::new(words.next().unwrap()).args(words)).finish().exited(0).stdout.trim().into()
+    }
+
+    /// Empty if there is no such file yet.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
     pub fn run(&self, line: &str) -> Outcome {
@@ -134,6 +153,16 @@ impl Lab {
         assert_eq!(self.digest(run), self.digest(other), "{run} and {other}");
     }
 
+    /// `run` must equal a run of [`ENDLESS`] with `flags` on one rank that nothing disturbed.
+    #[track_caller]
+    pub fn assert_undisturbed(&self, run: &str, flags: &str) {
+        let step = self.status(run)["checkpoint_step"].as_u64().unwrap();
+        self.train("undisturbed", &format!("{ENDLESS} {flags} --stop-at {step} --set checkpoint.every=0"));
+        assert_eq!(self.metrics(run).len() as u64, step);
+        self.assert_same("undisturbed", run);
+        fs::remove_dir_all(self.path("undisturbed")).unwrap();
+    }
+
     #[track_caller]
     pub fn digest(&self, run: &str) -> String {
         self.status(run)["weights_digest"].as_str().unwrap().into()
@@ -149,8 +178,22 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
         assert!(began.elapsed() < PATIENCE, "still waiting for {what}");
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+pub fn in_order(log: &str, texts: &[&str]) -> bool {
+    texts.iter().try_fold(log, |rest, text| Some(rest.split_once(text)?.1)).is_some()
+}
+
+/// The children of `parent`, with their arguments.
+pub fn children(parent: Pid) -> Vec<(Pid, Vec<String>)> {
+    let child = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        state_and_parent(pid).filter(|&(_, its)| its == parent.as_raw_nonzero().get())?;
+        Some((pid, fs::read_to_string(entry.path().join("cmdline")).ok()?.split('\0').map(String::from).collect()))
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
 }
 
 /// A process's state and parent, from proc_pid_stat(5).
@@ -167,26 +210,41 @@ pub fn is_alive(pid: Pid) -> bool {
 impl Running {
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
-        wait_until(text, || {
-            let (ended, log) = (self.child.try_wait().unwrap(), fs::read_to_string(&self.stderr).unwrap());
-            assert!(log.contains(text) || ended.is_none(), "it ended without {text:?}:\n{log}");
-            log.contains(text)
+        self.wait_for_all(&[text]);
+    }
+
+    #[track_caller]
+    pub fn wait_for_all(&mut self, texts: &[&str]) {
+        wait_until(&texts.join(", then "), || {
+            let (ended, log) = (self.child.try_wait().unwrap(), self.log());
+            assert!(in_order(&log, texts) || ended.is_none(), "it ended without {texts:?}:\n{log}");
+            in_order(&log, texts)
         });
     }
 
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    pub fn id(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// It must save and exit on SIGTERM.
+    #[track_caller]
+    pub fn stop(self) -> Outcome {
+        self.signal(Signal::TERM);
+        self.finish().exited(75)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
     }
 
     /// The ranks' processes, in rank order.
     pub fn ranks(&self) -> Vec<Pid> {
-        let rank = |entry: fs::DirEntry| {
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            state_and_parent(pid).filter(|&(_, parent)| parent as u32 == self.child.id())?;
-            let line = fs::read_to_string(entry.path().join("cmdline")).ok()?;
-            Some((line.split('\0').nth(2)?.parse::<usize>().ok()?, pid))
-        };
-        let mut ranks: Vec<_> = fs::read_dir("/proc").unwrap().flatten().filter_map(rank).collect();
+        let rank = |(pid, arguments): (Pid, Vec<String>)| Some((arguments.get(2)?.parse::<usize>().ok()?, pid));
+        let mut ranks: Vec<_> = children(self.id()).into_iter().filter_map(rank).collect();
         ranks.sort_by_key(|&(rank, _)| rank);
         ranks.into_iter().map(|(_, pid)| pid).collect()
     }

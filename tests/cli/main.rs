@@ -1,11 +1,16 @@
 //! The binary as a user runs it, on folders and loopback.
 
 mod bad_input;
+mod check;
 mod checkpoints;
 mod determinism;
+mod drill;
 mod evaluation;
 mod formats;
+mod job_files;
 mod lab;
+mod nodes;
 mod recipe;
+mod restarts;
 mod robots;
 mod stopping;

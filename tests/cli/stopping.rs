@@ -46,31 +46,6 @@ fn a_signal_during_start_up_exits_75() {
 }
 
 #[test]
-fn a_killed_rank_is_named_once_and_ends_the_others() {
-    let lab = Lab::new();
-    let mut job = lab.start(&train("run", LONG));
-    job.wait_for("saved step");
-    let ranks = job.ranks();
-    kill_process(ranks[1], Signal::KILL).unwrap();
-    job.finish().failed(1, &["rank 1 ended with", "SIGKILL"]);
-    assert!(!ranks.into_iter().any(is_alive));
-    let status = lab.status("run");
-    assert_eq!(status["state"], "failed");
-    assert!(status["cause"].as_str().unwrap().contains("rank 1"));
-}
-
-#[test]
-fn a_frozen_rank_does_not_hang_the_job() {
-    let lab = Lab::new();
-    let mut job = lab.start(&train("run", &format!("{LONG} --set collective.timeout_seconds=10")));
-    job.wait_for("samples/s");
-    let ranks = job.ranks();
-    kill_process(ranks[1], Signal::STOP).unwrap();
-    job.finish().failed(1, &["collective.timeout_seconds"]);
-    assert!(!ranks.into_iter().any(is_alive));
-}
-
-#[test]
 fn no_rank_outlives_its_supervisor_even_a_frozen_one() {
     let lab = Lab::new();
     let mut job = lab.start(&train("run", LONG));

@@ -1,65 +1,49 @@
-//! The binary against a real MinIO. `tests/cluster/run` starts it, and these tests in its network namespace.
+//! The binary against real MinIO, Slurm, Open MPI and Kubernetes. `tests/cluster/run` starts them, and runs these
+//! tests one at a time in their network namespace.
 
+mod bucket;
+mod kubernetes;
 #[allow(dead_code)]
 #[path = "../cli/lab.rs"]
 mod lab;
+mod mpi;
+mod partition;
+mod proxy;
+mod slurm;
+mod store_faults;
 
 use lab::Lab;
 
-/// A place in the test bed's bucket that no other test uses.
-fn s3(name: &str) -> String {
-    let bucket = std::env::var("TESTBED_S3_BUCKET").expect("start these tests with tests/cluster/run");
-    format!("s3://{bucket}/{}-{}/{name}", std::thread::current().name().unwrap(), std::process::id())
+/// A run's name that a shell, YAML or Kubernetes would each take for something else.
+const AWKWARD: &str = r#"it's "my" $HOME $(MASTER_PORT) $$ `id` #1: a; b"#;
+
+fn variable(name: &str) -> String {
+    std::env::var(name).expect("start these tests with tests/cluster/run")
 }
 
+/// A place in the test bed's bucket that no other test uses.
+fn s3(name: &str) -> String {
+    let test = std::thread::current().name().unwrap().replace("::", "-");
+    format!("s3://{}/{test}-{}/{name}", variable("TESTBED_S3_BUCKET"), std::process::id())
+}
+
+/// The same episodes as the lab's `data`.
 fn synth(lab: &Lab) -> String {
     lab.ok(&format!("data synth --out {} --episodes 3 --stride 4", s3("data")));
     s3("data")
 }
 
-#[test]
-#[ignore = "needs MinIO: run tests/cluster/run"]
-fn thirty_two_ranks_on_s3_survive_a_kill_and_match_one_rank_on_disk() {
-    let lab = Lab::new();
-    let (data, run, flags) = (synth(&lab), s3("run"), "--steps 100000 --set batch.global=32 --video-steps 4");
-    lab.ok(&format!("data verify {data}"));
-    let mut job = lab.start(&format!("train quick.toml --data {data} --run {run} {flags} --ranks 32"));
-    job.wait_for("saved step 4");
-    let ranks = job.ranks();
-    assert_eq!(ranks.len(), 32);
-    job.kill(&ranks);
-
-    let status = lab.status(&run);
-    assert_eq!(status["state"], "dead");
-    let flags = format!("{flags} --stop-at {}", status["step"].as_u64().unwrap().next_multiple_of(4) + 4);
-    let resumed = lab.ok(&format!("train quick.toml --data {data} --run {run} {flags} --ranks 5"));
-    assert!(resumed.says_once(&["resuming from step"]).stderr.contains(&format!("video: {run}/videos/")));
-    lab.train("local", &flags);
-    lab.assert_same("local", &run);
-    assert_eq!(lab.json(&format!("eval {run}")), lab.json("eval local"));
+#[track_caller]
+fn testbed(lab: &Lab, script: &str, arguments: &[&str]) {
+    let script = format!("{}/tests/cluster/testbed/{script}", env!("CARGO_MANIFEST_DIR"));
+    lab.spawn(std::process::Command::new(script).args(arguments)).finish().exited(0);
 }
 
-#[test]
-#[ignore = "needs MinIO: run tests/cluster/run"]
-fn a_wrong_bucket_or_key_is_named_once() {
-    let lab = Lab::new();
-    let (data, run) = (synth(&lab), s3("run"));
-    let train = |data: &str, run: &str| format!("train quick.toml --data {data} --run {run} --ranks 4");
-    lab.run(&train("s3://no-such-bucket/data", &run)).failed(2, &["no-such-bucket", "does not exist"]);
-    lab.run(&train(&data, "s3://no-such-bucket/run")).failed(2, &["no-such-bucket", "does not exist"]);
-    lab.run(&train(&s3("nothing"), &run)).failed(2, &["no dataset"]);
-
-    let refused = lab.start_with(&train(&data, &run), &[("AWS_SECRET_ACCESS_KEY", "not-the-secret")]).finish();
-    assert!(!refused.stderr.contains("not-the-secret"));
-    refused.failed(2, &["denied"]);
-}
-
-#[test]
-#[ignore = "needs MinIO: run tests/cluster/run"]
-fn one_job_writes_a_run_in_a_bucket() {
-    let lab = Lab::new();
-    let line = format!("train quick.toml --data data --run {} --steps 100000", s3("run"));
-    let mut first = lab.start(&line);
-    first.wait_for("samples/s");
-    lab.run(&line).failed(2, &["is being written by another job"]);
+/// For conditions that take a program to check.
+#[track_caller]
+fn poll(what: &str, mut holds: impl FnMut() -> bool) {
+    lab::wait_until(what, || {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        holds()
+    });
 }

@@ -5,6 +5,9 @@ pub enum Error {
     BadInput(String),
     #[error("{0}")]
     Failed(String),
+    /// The run itself has gone wrong, and would again.
+    #[error("{0}")]
+    Stuck(String),
     #[error(transparent)]
     Data(#[from] lockstep_dataset::Error),
     #[error(transparent)]
@@ -19,8 +22,13 @@ impl Error {
         match self {
             Error::BadInput(_) => true,
             Error::Data(error) => error.is_bad_input(),
-            Error::Failed(_) | Error::Collective(_) => false,
+            Error::Failed(_) | Error::Stuck(_) | Error::Collective(_) => false,
         }
+    }
+
+    /// Whether starting again without a person's help is pointless.
+    pub fn is_lasting(&self) -> bool {
+        self.is_bad_input() || matches!(self, Error::Stuck(_) | Error::Data(lockstep_dataset::Error::Full { .. }))
     }
 }
 

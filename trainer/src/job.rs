@@ -1,12 +1,12 @@
 //! What passes between a supervisor and its ranks.
 
 use std::fmt;
+use std::net::IpAddr;
 
-use lockstep_models::Parameter;
-use lockstep_models::fact::Fact;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, Share};
+use crate::fact::parameter_count;
 use crate::{Config, Error, Hardware, Result};
 
 /// One step's values by key. A number that is not finite is null.
@@ -17,33 +17,67 @@ pub type Metrics = serde_json::Map<String, serde_json::Value>;
 pub struct Job {
     pub config: Config,
     pub hardware: Hardware,
-    pub ranks: usize,
+    /// How many ranks each machine has.
+    pub nodes: Vec<usize>,
+    /// Whether each rank is a process of the MPI job that started it.
+    pub over_mpi: bool,
+    /// Whether to describe and measure the allocation before the first step.
+    pub preflight: bool,
     /// The step after which to save and stop.
     pub last_step: u64,
     pub(crate) data: String,
     pub(crate) fingerprint: String,
     pub(crate) run: String,
     /// To resume from, newest first.
-    pub(crate) checkpoints: Vec<Checkpoint>,
+    pub checkpoints: Vec<Checkpoint>,
     /// Ranks prove it to one another.
     pub(crate) secret: String,
 }
 
+/// One rank's place in the job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: usize,
+    /// Its number among the ranks that see the same GPUs.
+    pub local_rank: usize,
+    pub hardware: Hardware,
+    /// At which the other ranks reach it.
+    pub address: IpAddr,
+}
+
+impl Seat {
+    pub fn gpu(&self) -> Option<usize> {
+        self.local_rank.checked_rem(self.hardware.gpus)
+    }
+}
+
+impl Job {
+    pub fn ranks(&self) -> usize {
+        self.nodes.iter().sum()
+    }
+}
+
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Job { config, ranks, data, run, .. } = self;
-        let parameters: usize = Fact::new(config.model.clone()).parameters().iter().map(Parameter::elements).sum();
+        let (Job { config, nodes, data, run, .. }, ranks) = (self, self.ranks());
+        let parameters = parameter_count(config);
+        let spread = if nodes.len() > 1 { format!(" on {} nodes", nodes.len()) } else { String::new() };
         let touch = if config.model.use_force { "" } else { " (no force stage)" };
         let place = if self.hardware.gpus > 0 { "CUDA" } else { "CPU" };
         let (millions, batch, plural) =
-            (parameters as f64 / 1e6, config.batch.global, if *ranks > 1 { "s" } else { "" });
-        write!(f, "training {millions:.1} M parameters{touch} on {ranks} {place} rank{plural}, batch {batch}, ")?;
+            (parameters as f64 / 1e6, config.batch.global, if ranks > 1 { "s" } else { "" });
+        write!(
+            f,
+            "training {millions:.1} M parameters{touch} on {ranks} {place} rank{plural}{spread}, batch {batch}, "
+        )?;
         write!(f, "from {data} into {run}")
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Event {
+    /// A line of the preflight.
+    Measured(String),
     /// From rank 0: this many steps were done before.
     Started {
         step: u64,
@@ -67,20 +101,51 @@ pub enum Event {
 pub struct Fault {
     pub message: String,
     pub bad_input: bool,
+    /// Whether a restart is pointless.
+    pub lasting: bool,
     /// Whether it may be only the result of another rank's failure.
     pub knock_on: bool,
+}
+
+impl Fault {
+    /// One that a restart may cure.
+    pub fn passing(message: String) -> Fault {
+        Fault { message, bad_input: false, lasting: false, knock_on: false }
+    }
 }
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Fault {
         let knock_on = matches!(error, Error::Collective(_));
-        Fault { message: error.to_string(), bad_input: error.is_bad_input(), knock_on }
+        Fault { message: error.to_string(), bad_input: error.is_bad_input(), lasting: error.is_lasting(), knock_on }
     }
+}
+
+/// What a rank is doing, by which its supervisor tells a hang from slow work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Activity {
+    /// Joining the others and loading a checkpoint.
+    #[default]
+    Starting,
+    Reading,
+    /// A pass of the first step, which compiles the kernels.
+    WarmingUp,
+    /// One micro-batch's pass.
+    Computing,
+    /// For the other ranks.
+    Waiting,
+    Evaluating,
+    Saving,
 }
 
 /// A rank's view of its supervisor.
 pub trait Supervisor: Send + Sync {
     fn report(&self, event: Event);
+
+    fn begin(&self, activity: Activity);
+
+    /// A part of a long activity is done.
+    fn progressed(&self);
 
     /// Whether the job should save and stop after this step.
     fn wants_to_stop(&self) -> bool;

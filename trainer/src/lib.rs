@@ -24,11 +24,12 @@ mod run;
 mod train;
 mod video;
 
-pub use config::{Config, ConfigSource, OptimizerConfig};
+pub use checkpoint::{Checkpoint, Divergence, Shares};
+pub use config::{Config, ConfigSource, OptimizerConfig, RecoveryConfig};
 pub use error::{Error, Result};
 pub use fact::{ScoreOptions, Scores, score_run};
 pub use hardware::Hardware;
-pub use job::{Event, Fault, Job, Metrics, Supervisor};
+pub use job::{Activity, Event, Fault, Job, Metrics, Seat, Supervisor};
 pub use replica::{Layout, Link, Replica, Report, Totals};
-pub use run::{Request, Run, State, Status, Writer};
+pub use run::{Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status, Writer};
 pub use train::train;

@@ -10,26 +10,31 @@ use crate::checkpoint::{Progress, Saver, resume};
 use crate::error::require;
 use crate::fact::FactFamily;
 use crate::family::{Family, MicroBatch, initial_values, lr_ratio};
+use crate::hardware::{join, preflight};
 use crate::monitor::Monitor;
-use crate::{Config, Error, Event, Job, Layout, Metrics, Replica, Result, Supervisor, Totals};
+use crate::{Activity, Config, Error, Event, Job, Layout, Metrics, Replica, Result, Seat, Supervisor, Totals};
 
 /// Returns once the last step is saved, or an earlier one if the supervisor wants to stop.
-pub fn train(job: &Job, rank: usize, supervisor: Arc<dyn Supervisor>) -> Result<()> {
-    let (config, dataset, store) = (&job.config, Dataset::open(&job.data)?, Store::open(&job.run)?);
+pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<()> {
+    let open = |url| Store::open(url).map(Store::known_to_answer);
+    let (config, rank, dataset, store) = (&job.config, seat.rank, Dataset::open_in(open(&job.data)?)?, open(&job.run)?);
     require!(dataset.fingerprint() == job.fingerprint, "the dataset {} was replaced as the job started", job.data);
     let family: &dyn Family = &FactFamily::new(config, &dataset);
     let (groups, compute) = (family.groups(), config.precision.compute_type());
 
-    let (device, link) = (job.hardware.device(rank), job.hardware.join(job, rank, &*supervisor)?);
+    let (device, (link, leave)) = (seat.hardware.device(seat.local_rank), join(job, seat, &*supervisor)?);
+    if job.preflight {
+        preflight(job, seat, &link, &device)?.into_iter().for_each(|line| supervisor.report(Event::Measured(line)));
+    }
     let layout = Layout::new(family.parameters(), config.collective.bucket_mb);
     let mut replica = Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter));
-    let mut progress = resume(&store, &job.checkpoints, &mut replica)?.unwrap_or_else(|| {
+    let mut progress = resume(&store, &job.checkpoints, &mut replica, &*supervisor)?.unwrap_or_else(|| {
         replica.set_weights(|parameter| initial_values(config.seed, parameter));
         Progress::default()
     });
 
     let (micro, micro_batches) = (config.batch.micro, config.batch.micro_batches());
-    let (mine, (blocks, width)) = (share(micro_batches, job.ranks, rank), family.sample_shape());
+    let (mine, (blocks, width)) = (share(micro_batches, job.ranks(), rank), family.sample_shape());
     let (seed, global_batch, slots) = (config.seed, config.batch.global, mine.start * micro..mine.end * micro);
     let first_step = progress.step;
     let mut loader = Loader::start(&dataset, LoaderConfig { seed, global_batch, slots, first_step, blocks, width })?;
@@ -41,13 +46,22 @@ pub fn train(job: &Job, rank: usize, supervisor: Arc<dyn Supervisor>) -> Result<
 
     for step in progress.step + 1..=job.last_step {
         let began = Instant::now();
+        supervisor.begin(Activity::Reading);
         let samples = loader.next_batch()?;
         let data_seconds = began.elapsed().as_secs_f64();
 
         let weights = replica.weights(compute);
+        let (mine, supervisor, device) = (&mine, &supervisor, &device);
         let pass = move |index: usize, sink: &_| {
+            supervisor.begin(if step == first_step + 1 { Activity::WarmingUp } else { Activity::Computing });
             let samples = &samples[(index - mine.start) * micro..][..micro];
-            family.backward(&weights, MicroBatch { samples, step, first_slot: index * micro }, sink)
+            let report = family.backward(&weights, MicroBatch { samples, step, first_slot: index * micro }, sink);
+            if index + 1 == mine.end {
+                // So that a slow GPU counts as this rank's work. An error comes up again when the losses are read.
+                device.sync().ok();
+                supervisor.begin(if step == first_step + 1 { Activity::WarmingUp } else { Activity::Waiting });
+            }
+            report
         };
         let totals = replica.backward(micro_batches, pass, || supervisor.wants_to_stop())?;
         let lr = config.optimizer.lr_at(step, config.steps);
@@ -61,23 +75,31 @@ pub fn train(job: &Job, rank: usize, supervisor: Arc<dyn Supervisor>) -> Result<
             let mut metrics = step_metrics(family, step, lr, &totals, updated);
             metrics.extend(timings(global_batch, began.elapsed().as_secs_f64(), data_seconds));
             if let Some(monitor) = monitor.as_ref().filter(|monitor| monitor.is_due(step)) {
+                supervisor.begin(Activity::Evaluating);
                 metrics.extend(monitor.evaluate(step, family, &replica.weights(compute)));
             }
             supervisor.report(Event::Stepped { step, metrics });
         }
         if progress.skips_in_a_row >= config.optimizer.max_skips {
+            // The first rank to fail ends the others, who must have reported all they have by then.
             saver.finish();
+            supervisor.meet(String::new())?;
             return Err(stuck(config, &progress, totals.grad_norm));
         }
-        if totals.stop || step == job.last_step || step.is_multiple_of(config.checkpoint.every) {
+        // Copies of weights that have not moved would push the older, healthy checkpoints out.
+        let is_due = step.is_multiple_of(config.checkpoint.every) && progress.skips_in_a_row < config.checkpoint.every;
+        if totals.stop || step == job.last_step || is_due {
             saver.save(&replica, &progress)?;
         }
         if totals.stop {
             break;
         }
     }
+    // A rank that closed its link now could take along values that are still on their way.
+    supervisor.meet(String::new())?;
     saver.finish();
     monitor.into_iter().for_each(Monitor::finish);
+    leave();
     Ok(())
 }
 
@@ -105,8 +127,8 @@ fn stuck(config: &Config, progress: &Progress, grad_norm: f64) -> Error {
         true => format!("the gradient norm is {grad_norm:.4}, above `optimizer.skip_grad_norm` = {limit}"),
         false => "the gradient is not finite".into(),
     };
-    Error::Failed(format!(
+    Error::Stuck(format!(
         "{skips_in_a_row} steps in a row were skipped, up to step {step}: {reason}; \
-         lower `optimizer.lr` or raise the limit"
+         start again with a lower `optimizer.lr`, or raise the limit with --accept-changes"
     ))
 }

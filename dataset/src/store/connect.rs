@@ -25,6 +25,9 @@ const DEFAULT_PATIENCE_SECONDS: u64 = 600;
 
 pub(super) fn connect(url: &str, variables: &Variables) -> Result<Connection> {
     require!(!url.is_empty(), "the location is empty; give a path, or an s3://, gs:// or az:// URL");
+    if let Some((scheme @ ("s3" | "gs" | "az"), rest)) = url.split_once(':') {
+        require!(rest.starts_with("//"), "a bucket's URL begins with {scheme}://, with two slashes");
+    }
     let (objects, prefix, place) = match url.split_once("://") {
         None => folder(url.as_ref())?,
         Some(("file", path)) if path.starts_with('/') => folder(path.as_ref())?,

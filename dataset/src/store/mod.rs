@@ -71,6 +71,12 @@ impl Store {
         Ok(Store(Arc::new(connect::connect(url, &variables.into_iter().collect())?)))
     }
 
+    /// For a store that another process has reached: silence is an outage to wait out, not a wrong endpoint.
+    pub fn known_to_answer(self) -> Store {
+        self.0.answered.store(true, std::sync::atomic::Ordering::Relaxed);
+        self
+    }
+
     /// The absolute path or URL of a key, for people. The key `""` is the root.
     pub fn url(&self, key: &str) -> String {
         match &self.0.place {
@@ -165,6 +171,16 @@ impl Store {
                 None => Err(error),
             }
         }))
+    }
+
+    /// Writes and deletes the unused key `probe`. A folder that does not exist yet is not created.
+    pub fn check_writable(&self, probe: &str) -> Result<()> {
+        let Some(root) = self.local_path("") else {
+            return self.create(probe, Bytes::from_static(b"probe")).and_then(|_| self.delete(probe));
+        };
+        let file = root.ancestors().find(|folder| folder.exists()).unwrap_or(&root).join(probe);
+        let (written, deleted) = (std::fs::write(&file, "probe"), std::fs::remove_file(&file));
+        written.and(deleted).map_err(|error| retry::local_failure("write", self.url(""), &error))
     }
 
     /// Every object below a folder, at any depth, sorted by key. `prefix` matches whole parts of a key.

@@ -20,6 +20,7 @@ const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(5);
 
 enum Fault {
     Permanent(String),
+    Full(String),
     /// The store answered that it cannot serve the request now.
     Busy(String),
     Unreachable(String),
@@ -51,6 +52,7 @@ impl Store {
             let server = endpoint.as_deref().unwrap_or("the store");
             let (cause, patience) = match diagnose(&error, server, credentials) {
                 Fault::Permanent(cause) => return Err(Error::Refused { verb, url, cause }),
+                Fault::Full(cause) => return Err(Error::Full { url, cause }),
                 Fault::Busy(cause) => (cause, self.0.patience),
                 Fault::Unreachable(cause) | Fault::Interrupted(cause) if self.0.answered.load(Relaxed) => {
                     (cause, self.0.patience)
@@ -94,6 +96,9 @@ fn diagnose(error: &object_store::Error, server: &str, credentials: &str) -> Fau
         (_, "NoSuchBucket" | "ContainerNotFound" | "InvalidBucketName") => {
             Fault::Permanent(format!("the bucket does not exist ({answer}); check its name, or create it"))
         }
+        (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded") => {
+            Fault::Full(format!("the store is full ({answer})"))
+        }
         (408 | 409 | 412 | 429, _) | (_, "RequestTimeout" | "IncompleteBody" | "NoSuchUpload") => Fault::Busy(answer),
         (500.., _) if status != 501 => Fault::Busy(answer),
         (401 | 403, _) => Fault::Permanent(format!("access is denied ({answer}); check {credentials}")),
@@ -135,6 +140,7 @@ pub(super) fn local_failure(verb: &'static str, url: String, error: &std::io::Er
     match error.kind() {
         PermissionDenied | ReadOnlyFilesystem | NotADirectory | IsADirectory | InvalidFilename | NotFound
         | AlreadyExists => Error::Refused { verb, url, cause: format!("{error}; check the path and its permissions") },
+        StorageFull | QuotaExceeded | FileTooLarge => Error::Full { url, cause: error.to_string() },
         _ => Error::Unavailable { verb, url, cause: error.to_string() },
     }
 }

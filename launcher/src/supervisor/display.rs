@@ -20,8 +20,7 @@ pub struct Display {
 
 impl Display {
     pub fn new(console: &Console, job: &Job) -> Display {
-        tracing::info!("{job}");
-        let bar = console.bar("[{bar:20}] step {pos}/{len}  {wide_msg}").with_message("starting");
+        let bar = console.bar("step {pos}/{len}  {msg}  {wide_bar}").with_message("starting");
         bar.set_length(job.last_step);
         let (batch, last_step) = (job.config.batch.global, job.last_step);
         Display { bar, batch, last_step, start: (Instant::now(), 0), last_line: None }
@@ -38,8 +37,13 @@ impl Display {
             }
             Event::Stepped { step, ref metrics } => self.show_step(step, metrics),
             Event::Filmed { ref url } => tracing::info!("video: {url}"),
-            Event::Saved(_) | Event::Failed(_) => {}
+            Event::Measured(_) | Event::Saved(_) | Event::Failed(_) => {}
         }
+    }
+
+    pub fn show_stop(&self) {
+        let impatience = if self.bar.is_hidden() { "" } else { "; Ctrl-C again stops without saving" };
+        tracing::info!("saving and stopping after this step{impatience}");
     }
 
     fn show_step(&mut self, step: u64, metrics: &Metrics) {

@@ -1,88 +1,111 @@
-//! `lockstep train`: starts this machine's ranks, records what they report, and ends them together.
+//! `lockstep train`. Each process that a user or a scheduler starts is a supervisor, with ranks as its children. The
+//! first, the leader, holds the run and takes every decision. The others, the followers, carry them out.
 
+mod budget;
+mod crew;
 mod display;
-mod ranks;
+mod door;
+mod follower;
+mod health;
+mod leader;
+mod outcome;
+mod output;
 mod recorder;
-mod watch;
+mod round;
+mod signals;
+mod team;
+mod watchdog;
 
-use std::process::ExitCode;
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
-use lockstep_trainer::{Request, State};
-use signal_hook::iterator::Signals;
+use lockstep_trainer::{Hardware, RecoveryConfig, Request};
 
-use crate::INTERRUPTED;
+use crate::cli::Train;
 use crate::console::Console;
-use crate::protocol::{Message, STOP_SIGNALS};
-use display::Display;
-use ranks::Ranks;
-use recorder::Recorder;
+use crate::drill::Trace;
+use crate::placement::{Placement, Starter};
+use crate::protocol::Hello;
+use outcome::Outcome;
+use signals::Signals;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    Done,
-    Interrupted,
-}
+/// A follower leaves the leader this long to report bad input that both have found.
+const LEADERS_TURN: Duration = Duration::from_secs(3);
+/// Slurm and mpirun do not replace a process, so only a network that heals is worth waiting for.
+const REJOIN_UNREPLACED_SECONDS: u64 = 60;
 
-impl Ending {
-    pub fn exit_code(self) -> ExitCode {
-        if self == Ending::Done { ExitCode::SUCCESS } else { INTERRUPTED.into() }
-    }
-}
-
-/// Everything that the supervisor waits for.
-enum Notice {
-    From(usize, Message),
-    Gone(usize),
-    Signal(i32),
-    RecorderFailed,
+/// What a supervisor knows of itself.
+#[derive(Clone)]
+struct Post {
+    placement: Placement,
+    hardware: Hardware,
+    ranks: usize,
+    recovery: RecoveryConfig,
 }
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, Into::into)
 }
 
-pub fn train(request: &Request, console: &Console) -> Result<Ending> {
-    let (notify, notices) = mpsc::channel();
-    let signal_listener = forward_signals()?;
-    let (job, writer) = request.begin()?;
-    signal_listener.get_or_init(|| notify.clone());
-
-    let recorder = Recorder::start(writer, console, notify.clone());
-    let mut display = Display::new(console, &job);
-    let watched = Ranks::start(&job, &notify).and_then(|ranks| watch::watch(ranks, &notices, &recorder, &mut display));
-    drop(display);
-
-    let (state, cause) = match &watched {
-        Ok(Some(step)) if *step >= job.config.steps => (State::Finished, None),
-        Ok(_) => (State::Stopped, None),
-        Err(error) => (State::Failed, Some(format!("{error:#}"))),
-    };
-    let closed = recorder.close(state, cause);
-    let (reached, ()) = (watched?, closed?);
-    match reached {
-        Some(step) if state == State::Finished => tracing::info!("finished at step {step}"),
-        Some(step) if step >= job.last_step => tracing::info!("stopped at step {step}; drop --stop-at to go on"),
-        Some(step) => tracing::info!("stopped at step {step}; the same command goes on"),
-        None => tracing::info!("stopped before the first step"),
+pub fn train(arguments: &Train, trace: bool, console: &Console) -> Result<u8> {
+    if trace {
+        crate::rank::die_with_parent()?;
     }
-    Ok(if reached >= Some(job.last_step) { Ending::Done } else { Ending::Interrupted })
+    let placement = if trace { Placement::alone() } else { Placement::of_this_process()? };
+    supervise(|| arguments.request(), arguments.recipe.ranks(), placement, Trace(trace), console)
 }
 
-/// Until a listener is set there is nothing to save, and a signal ends the process at once.
-fn forward_signals() -> Result<Arc<OnceLock<Sender<Notice>>>> {
-    let (mut signals, listener) = (Signals::new(STOP_SIGNALS)?, Arc::new(OnceLock::<Sender<Notice>>::new()));
-    let shared = listener.clone();
-    std::thread::spawn(move || {
-        for signal in signals.forever() {
-            let Some(listener) = shared.get() else {
-                tracing::info!("stopped before the first step");
-                std::process::exit(INTERRUPTED.into());
-            };
-            listener.send(Notice::Signal(signal)).ok();
+/// Trains on this machine, whatever started the process.
+pub fn train_alone(
+    request: impl FnOnce() -> lockstep_trainer::Result<Request>,
+    ranks: usize,
+    console: &Console,
+) -> Result<u8> {
+    supervise(request, Some(ranks), Placement::alone(), Trace(false), console)
+}
+
+fn supervise(
+    request: impl FnOnce() -> lockstep_trainer::Result<Request>,
+    ranks: Option<usize>,
+    placement: Placement,
+    trace: Trace,
+    console: &Console,
+) -> Result<u8> {
+    let signals = Signals::catch(placement.shares_log())?;
+    let mut outcome = Outcome::new(&placement);
+    let ended = health::answer().and_then(|()| {
+        let refuse = |error: lockstep_trainer::Error| {
+            std::thread::sleep(if placement.shares_log() { LEADERS_TURN } else { Duration::ZERO });
+            anyhow::Error::from(error)
+        };
+        let request = request().map_err(refuse)?;
+        let config = request.config.resolve().map_err(refuse)?;
+        let hardware = Hardware::choose(&config).map_err(refuse)?;
+        let ranks = ranks.unwrap_or(placement.default_ranks(hardware));
+        let plan = request.plan(Some(hardware), ranks.saturating_mul(placement.count)).map_err(refuse)?;
+        let post = Post { placement: placement.clone(), hardware, ranks, recovery: config.recovery };
+        match placement.index {
+            0 => leader::lead(plan, post, &signals, trace, console, &mut outcome),
+            _ => follower::follow(plan.meeting(), post, &signals),
         }
     });
-    Ok(listener)
+    outcome.record(&ended);
+    ended
+}
+
+impl Post {
+    fn hello(&self) -> Hello {
+        let (version, node) = (env!("CARGO_PKG_VERSION").into(), self.placement.node.clone());
+        Hello { version, node, ranks: self.ranks, has_gpus: self.hardware.gpus > 0 }
+    }
+
+    fn silence(&self) -> Duration {
+        Duration::from_secs(self.recovery.silence_seconds)
+    }
+
+    /// How long to wait for the job's other supervisors.
+    fn patience(&self, has_met: bool) -> Duration {
+        let is_final = has_met && matches!(self.placement.starter, Starter::Slurm | Starter::Mpirun);
+        Duration::from_secs(self.recovery.join_seconds.min(if is_final { REJOIN_UNREPLACED_SECONDS } else { u64::MAX }))
+    }
 }

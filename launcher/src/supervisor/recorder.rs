@@ -3,28 +3,44 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
-use lockstep_trainer::{Event, Result, State, Writer};
+use lockstep_trainer::{Checkpoint, Metrics, Result, State, Writer};
 
-use super::Notice;
+use super::team::Notice;
 use crate::console::Console;
+use crate::drill::{Moment, Trace};
 
 pub struct Recorder {
     entries: Sender<Entry>,
     thread: JoinHandle<Result<()>>,
 }
 
-enum Entry {
-    Event(Event),
+pub enum Entry {
+    Started {
+        step: u64,
+        ranks: usize,
+    },
+    Stepped {
+        step: u64,
+        metrics: Metrics,
+    },
+    Commit(Checkpoint),
     Line(String),
+    /// Answered with [`Notice::Reopened`].
+    Restart(State, String),
     End(State, Option<String>),
 }
 
+/// [`Recorder::close`] has the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("the run cannot be written")]
+pub struct RecorderFailed;
+
 impl Recorder {
-    pub fn start(mut writer: Writer, console: &Console, notify: Sender<Notice>) -> Recorder {
+    pub fn start(mut writer: Writer, console: &Console, trace: Trace, notify: Sender<Notice>) -> Recorder {
         let (entries, queue) = mpsc::channel();
         let lines = entries.clone();
         console.copy_to(move |line| drop(lines.send(Entry::Line(line.into()))));
-        let thread = std::thread::spawn(move || match write_until_end(&mut writer, &queue) {
+        let thread = std::thread::spawn(move || match write_until_end(&mut writer, &queue, trace, &notify) {
             Ok((state, cause)) => {
                 // The last commit logs after the end has been queued.
                 queue.try_iter().for_each(|entry| {
@@ -42,22 +58,33 @@ impl Recorder {
         Recorder { entries, thread }
     }
 
-    pub fn record(&self, event: Event) {
-        self.entries.send(Entry::Event(event)).ok();
+    pub fn record(&self, entry: Entry) {
+        self.entries.send(entry).ok();
     }
 
     /// Returns once everything recorded is in the store.
     pub fn close(self, state: State, cause: Option<String>) -> Result<()> {
-        self.entries.send(Entry::End(state, cause)).ok();
+        self.record(Entry::End(state, cause));
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
-fn write_until_end(writer: &mut Writer, queue: &Receiver<Entry>) -> Result<(State, Option<String>)> {
+fn write_until_end(
+    writer: &mut Writer,
+    queue: &Receiver<Entry>,
+    trace: Trace,
+    notify: &Sender<Notice>,
+) -> Result<(State, Option<String>)> {
     loop {
         match queue.recv_timeout(writer.tend()?) {
-            Ok(Entry::Event(event)) => writer.record(event)?,
+            Ok(Entry::Started { step, ranks }) => writer.started(step, ranks)?,
+            Ok(Entry::Stepped { step, metrics }) => writer.stepped(step, metrics)?,
+            Ok(Entry::Commit(checkpoint)) => {
+                writer.commit(&checkpoint)?;
+                trace.tell(Moment::Saved(checkpoint.step(), checkpoint.weights_digest));
+            }
             Ok(Entry::Line(line)) => writer.log(&line),
+            Ok(Entry::Restart(state, cause)) => drop(notify.send(Notice::Reopened(writer.restart(state, cause)?))),
             Ok(Entry::End(state, cause)) => return Ok((state, cause)),
             Err(_) => {}
         }

@@ -9,25 +9,31 @@ use safetensors::SafeTensors;
 
 use super::{Checkpoint, Entry, File, Progress, all_damaged, key, sha256};
 use crate::replica::{Part, cut};
-use crate::{Error, Replica, Result};
+use crate::{Error, Replica, Result, Supervisor};
 
 /// Bytes that are wrong this many times are wrong in the store, not on the wire.
 const DOWNLOADS: usize = 3;
 
 /// Loads the first of `checkpoints` that is whole. All ranks must call this together.
-pub fn resume(store: &Store, checkpoints: &[Checkpoint], replica: &mut Replica) -> Result<Option<Progress>> {
+pub fn resume(
+    store: &Store,
+    checkpoints: &[Checkpoint],
+    replica: &mut Replica,
+    supervisor: &dyn Supervisor,
+) -> Result<Option<Progress>> {
     for checkpoint in checkpoints {
-        if load(store, checkpoint, replica)? {
+        if load(store, checkpoint, replica, supervisor)? {
             return Ok(Some(checkpoint.progress.clone()));
         }
     }
     if checkpoints.is_empty() { Ok(None) } else { Err(all_damaged(store)) }
 }
 
-fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica) -> Result<bool> {
+fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, supervisor: &dyn Supervisor) -> Result<bool> {
     let (link, device, step) = (replica.link.clone(), replica.device.clone(), checkpoint.progress.step);
     let (mut mine, mut damaged) = (HashMap::new(), 0.0);
     for (index, file) in checkpoint.files.iter().enumerate().skip(link.rank).step_by(link.ranks) {
+        supervisor.progressed();
         match file.read(store, step, &device)? {
             Ok(flat) => drop(mine.insert(index, flat)),
             Err(problem) => {

@@ -2,6 +2,7 @@
 
 mod load;
 mod save;
+mod shares;
 
 use std::collections::BTreeMap;
 
@@ -12,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 pub use load::{read_weights, resume};
 pub use save::Saver;
+pub use shares::{Divergence, Share, Shares};
 
 use crate::error::require;
 use crate::replica::Part;
@@ -24,9 +26,9 @@ pub const MANIFEST: &str = "manifest.json";
 /// The checksum is the hash of this as compact JSON, so a field added later must not be written when it is unset.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub progress: Progress,
+    pub(crate) progress: Progress,
     pub weights_digest: String,
-    pub files: Vec<File>,
+    pub(crate) files: Vec<File>,
 }
 
 /// All that a resume needs apart from tensors. The loader and the random numbers follow from the step.
@@ -56,13 +58,6 @@ pub struct Entry {
     /// Of the little-endian values. Only weights have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
-}
-
-/// One rank's files of a checkpoint.
-#[derive(Serialize, Deserialize)]
-pub struct Share {
-    pub progress: Progress,
-    pub files: Vec<File>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -106,24 +101,17 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 impl Checkpoint {
-    /// From the shares of all ranks, in any order.
-    pub fn of(shares: Vec<Share>) -> Self {
-        let progress = shares[0].progress.clone();
-        let mut files: Vec<File> = shares.into_iter().flat_map(|share| share.files).collect();
-        files.sort_by(|a, b| a.name.cmp(&b.name));
-        let entries = files.iter().flat_map(|file| &file.tensors);
-        let hashes: BTreeMap<_, _> = entries.filter_map(|entry| Some((&entry.name, entry.sha256.as_ref()?))).collect();
-        let lines: String = hashes.into_iter().map(|(name, hash)| format!("{name} {hash}\n")).collect();
-        Self { progress, weights_digest: sha256(lines.as_bytes()), files }
+    pub fn step(&self) -> u64 {
+        self.progress.step
     }
 
-    pub fn commit(&self, store: &Store) -> Result<()> {
+    pub(crate) fn commit(&self, store: &Store) -> Result<()> {
         let manifest = Manifest { checksum: self.checksum(), checkpoint: self.clone() };
         Ok(store.put(&key(self.progress.step, MANIFEST), format::encode(&manifest))?)
     }
 
     /// The inner error says how the manifest is damaged.
-    pub fn read(store: &Store, step: u64) -> Result<std::result::Result<Self, String>> {
+    pub(crate) fn read(store: &Store, step: u64) -> Result<std::result::Result<Self, String>> {
         let (key, bytes) = (key(step, MANIFEST), store.get(&key(step, MANIFEST))?);
         let problem = match format::decode(&bytes.unwrap_or_default(), &store.url(&key))? {
             Ok(Manifest { checksum, checkpoint }) if checksum != checkpoint.checksum() => "fails its checksum".into(),
@@ -138,7 +126,7 @@ impl Checkpoint {
         sha256(&serde_json::to_vec(self).expect("a manifest is plain data"))
     }
 
-    pub fn check_fits(&self, parameters: &[Parameter], run: &str) -> Result<()> {
+    pub(crate) fn check_fits(&self, parameters: &[Parameter], run: &str) -> Result<()> {
         let stored: BTreeMap<_, _> = self.files.iter().flat_map(|f| &f.tensors).map(|e| (&e.name, &e.shape)).collect();
         let wanted: BTreeMap<_, _> = parameters.iter().map(|parameter| (&parameter.name, &parameter.shape)).collect();
         let describe = |shape: Option<&&Vec<usize>>| shape.map_or("absent".into(), |shape| format!("{shape:?}"));

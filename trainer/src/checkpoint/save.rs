@@ -10,7 +10,7 @@ use safetensors::tensor::TensorView;
 
 use super::{Entry, File, Progress, Share, key, sha256};
 use crate::replica::Part;
-use crate::{Error, Event, Layout, Replica, Result, Supervisor};
+use crate::{Activity, Error, Event, Layout, Replica, Result, Supervisor};
 
 pub struct Saver {
     store: Store,
@@ -34,19 +34,22 @@ impl Saver {
     pub fn save(&mut self, replica: &Replica, progress: &Progress) -> Result<()> {
         self.finish();
         let files = (0..replica.layout.buckets.len()).flat_map(|bucket| Part::ALL.map(|part| (bucket, part)));
-        let mut mine = Vec::new();
+        let (mut mine, mut weights) = (Vec::new(), crc32fast::Hasher::new());
         for (index, (bucket, part)) in files.enumerate() {
             let whole = replica.whole(part, bucket)?;
-            if index % replica.link.ranks == replica.link.rank {
-                mine.push(Snapshot { part, bucket, values: values(whole) });
+            let is_mine = index % replica.link.ranks == replica.link.rank;
+            let values = if is_mine || part == Part::Weights { values(whole) } else { continue };
+            if part == Part::Weights {
+                weights.update(bytemuck::cast_slice(&values));
             }
+            mine.extend(is_mine.then_some(Snapshot { part, bucket, values }));
         }
         let (store, supervisor) = (self.store.clone(), self.supervisor.clone());
         let (layout, progress) = (replica.layout.clone(), progress.clone());
         self.upload = Some(std::thread::spawn(move || {
             let files = mine.into_iter().map(|snapshot| snapshot.upload(&layout, &store, progress.step));
-            supervisor.report(match files.collect() {
-                Ok(files) => Event::Saved(Share { progress, files }),
+            supervisor.report(match files.inspect(|_| supervisor.progressed()).collect() {
+                Ok(files) => Event::Saved(Share { progress, replica: weights.finalize(), files }),
                 Err(error) => Event::Failed(Error::into(error)),
             });
         }));
@@ -55,6 +58,7 @@ impl Saver {
 
     /// Waits for the upload in flight, whose outcome goes to the supervisor.
     pub fn finish(&mut self) {
+        self.supervisor.begin(Activity::Saving);
         if let Some(Err(panic)) = self.upload.take().map(JoinHandle::join) {
             std::panic::resume_unwind(panic);
         }

@@ -25,6 +25,12 @@ const RANGES: &[(&str, f64, f64)] = &[
     ("checkpoint.keep_last", 1.0, MAX_STEPS),
     ("collective.timeout_seconds", 1.0, 86_400.0),
     ("collective.bucket_mb", 0.0, 4096.0),
+    ("recovery.max_restarts", 0.0, 1e6),
+    ("recovery.silence_seconds", 2.0, 86_400.0),
+    ("recovery.hang_seconds", 1.0, 86_400.0),
+    ("recovery.join_seconds", 1.0, 604_800.0),
+    // Slurm warns at most this long before the time limit.
+    ("recovery.grace_seconds", 1.0, 65_535.0),
     ("model.dim", 1.0, 8192.0),
     ("model.layers", 1.0, 128.0),
     ("model.heads", 1.0, 256.0),
@@ -81,7 +87,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn check_ranks(&self, ranks: usize) -> crate::Result<()> {
+    pub fn check_ranks(&self, ranks: usize) -> crate::Result<()> {
         let (batch, parts) = (self.batch, self.batch.micro_batches());
         require!(
             ranks <= parts,

@@ -16,7 +16,7 @@ use serde_json::Value;
 pub use source::ConfigSource;
 
 /// Keys, and tables of keys, that leave no mark on the weights.
-const FREE_TO_CHANGE: [&str; 5] = ["device", "optimizer.max_skips", "checkpoint.", "eval.", "collective."];
+const FREE_TO_CHANGE: [&str; 6] = ["device", "optimizer.max_skips", "checkpoint.", "eval.", "collective.", "recovery."];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
@@ -31,6 +31,9 @@ pub struct Config {
     pub checkpoint: CheckpointConfig,
     pub eval: EvalConfig,
     pub collective: CollectiveConfig,
+    /// Older runs do not store it.
+    #[serde(default)]
+    pub recovery: RecoveryConfig,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +77,8 @@ pub struct OptimizerConfig {
 pub struct CheckpointConfig {
     pub every: u64,
     pub keep_last: usize,
+    #[serde(default)]
+    pub keep_every: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,6 +90,15 @@ pub struct EvalConfig {
 pub struct CollectiveConfig {
     pub timeout_seconds: u64,
     pub bucket_mb: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RecoveryConfig {
+    pub max_restarts: usize,
+    pub silence_seconds: u64,
+    pub hang_seconds: u64,
+    pub join_seconds: u64,
+    pub grace_seconds: u64,
 }
 
 impl Precision {
@@ -112,6 +126,10 @@ impl OptimizerConfig {
 }
 
 impl Config {
+    pub fn needs_gpu(&self) -> bool {
+        self.device == DeviceChoice::Cuda
+    }
+
     /// One line for each key that would change the weights if a run begun with `earlier` went on with this config.
     pub(crate) fn changes_since(&self, earlier: &Config) -> Vec<String> {
         let earlier = earlier.by_key();

@@ -67,6 +67,12 @@ impl ConfigSource {
         self.over(FactConfig::default())
     }
 
+    /// A TOML file that means the same, and depends on no other file.
+    pub fn flattened(&self) -> String {
+        let values: BTreeMap<_, _> = self.layers.iter().flat_map(|layer| &layer.values).collect();
+        values.into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
+    }
+
     /// The config for training on `dataset`, whose sensors and encoder set the model's keys that the user did not.
     pub fn resolve_for(&self, dataset: &Dataset) -> Result<Config> {
         let config = self.over(crate::fact::implied_by(dataset))?;
@@ -83,6 +89,13 @@ impl ConfigSource {
             let (origin, key) = self.last_to_set(names_it).unwrap_or(("the config", &path));
             Error::BadInput(format!("{origin}: `{key}` has the wrong kind of value: {}", error.kind))
         })?;
+        for (key, taken) in config.by_key().iter().filter_map(|(key, value)| Some((key, value.as_array()?.len()))) {
+            let given =
+                self.layers.iter().rev().find_map(|layer| Some((&layer.origin, layer.values.get(key)?.as_array()?)));
+            if let Some((origin, given)) = given {
+                require!(given.len() == taken, "{origin}: `{key}` has {} values, but takes {taken}", given.len());
+            }
+        }
         config.check().map_err(|(key, problem)| {
             let origin = self.last_to_set(|set| *set == key).map_or("the config", |(origin, _)| origin);
             Error::BadInput(format!("{origin}: `{key}` {problem}"))
@@ -142,11 +155,28 @@ impl Layer {
 
     fn parse(origin: String, figment: Figment) -> Result<Layer> {
         let table = figment.extract().map_err(|error| Error::BadInput(format!("{origin}: {}", error.kind)))?;
-        let values = by_key(table);
+        let values: BTreeMap<_, _> = by_key(table).into_iter().map(|(key, value)| (key, as_meant(value))).collect();
         if let Some((key, _)) = values.iter().find(|(_, value)| value.is_null()) {
             return Err(Error::BadInput(format!("{origin}: `{key}` needs a value, and a number must be finite")));
         }
         Ok(Layer { origin, values })
+    }
+}
+
+/// `.5`, `"0.5"` and `1e5` are numbers, and the last is a whole one.
+fn as_meant(value: Value) -> Value {
+    const EXACT: f64 = (1u64 << 53) as f64;
+    match value {
+        Value::Array(items) => items.into_iter().map(as_meant).collect(),
+        Value::String(text) => match (text.trim().parse::<u64>(), text.trim().parse::<f64>()) {
+            (Ok(whole), _) => whole.into(),
+            (_, Ok(number)) => as_meant(number.into()),
+            _ => text.into(),
+        },
+        _ => match value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..EXACT).contains(number)) {
+            Some(whole) => (whole as u64).into(),
+            None => value,
+        },
     }
 }
 

@@ -71,6 +71,20 @@ fn settings_are_read_as_people_type_them() {
 }
 
 #[test]
+fn a_number_means_the_same_however_it_is_written() {
+    let expected = config("fact_base", &["optimizer.lr=0.001", "steps=100"]).unwrap();
+    assert_eq!(config("fact_base", &["optimizer.lr=.001", "steps=1e2"]).unwrap(), expected);
+    assert_eq!(from_files(&[("a.json", br#"{"optimizer.lr": "1e-3", "steps": "100"}"#)]).unwrap(), expected);
+    assert_refused(config("fact_base", &["optimizer.betas=[0.9, 0.9, 0.9]"]), &["`optimizer.betas` has 3 values"]);
+}
+
+#[test]
+fn a_flattened_config_means_the_same() {
+    let source = ConfigSource::read("fact_tiny", &["optimizer.clip_norm=1e30".into(), "precision=f32".into()]).unwrap();
+    assert_eq!(from_files(&[("a.toml", source.flattened().as_bytes())]).unwrap(), source.resolve().unwrap());
+}
+
+#[test]
 fn an_unknown_key_is_refused_with_the_nearest() {
     for (typed, meant) in [
         ("optimiser.lr", "optimizer.lr"),

@@ -1,6 +1,7 @@
 //! FACT as the trainer sees it: what it is fed, how it is evaluated, and which datasets fit it.
 
 mod batch;
+mod memory;
 mod open_loop;
 mod score;
 
@@ -8,6 +9,7 @@ use lockstep_dataset::{Dataset, HeldOutEpisode, Random};
 use lockstep_models::fact::{Fact, FactConfig, LOSS_TERMS, revive_codes};
 use lockstep_models::{GradientSink, Parameter, Weights};
 
+pub use memory::{parameter_count, peak_bytes};
 pub use score::{ScoreOptions, Scores, score_run};
 
 use crate::error::require;

@@ -39,12 +39,15 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
     let (data, episodes) = (dataset.url(), dataset.held_out());
     require!(dataset.fingerprint() == trained_on.fingerprint, "{url} was not trained on {data}; give --data a copy");
     require!(!episodes.is_empty(), "{data} holds out no episodes; make it again with --holdout");
+    require!(config.model.use_force || !options.shuffle_touch, "{url} uses no touch; leave out --shuffle-touch");
     let Some(checkpoint) = run.checkpoint(options.step)? else {
         let which = options.step.map_or("yet".into(), |step| format!("of step {step}; look in its checkpoints folder"));
         return Err(Error::BadInput(format!("{url} has no checkpoint {which}")));
     };
 
-    let (family, device) = (FactFamily::new(config, &dataset), Hardware::best().device(0));
+    let hardware = if config.needs_gpu() { Hardware::best() } else { Hardware::choose(config)? };
+    hardware.check_libraries(1)?;
+    let (family, device) = (FactFamily::new(config, &dataset), hardware.device(0));
     let parameters = family.model.parameters();
     checkpoint.check_fits(parameters, &url)?;
     let mut stored = read_weights(&run.store, &checkpoint, &device)?;

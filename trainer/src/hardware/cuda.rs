@@ -16,7 +16,6 @@ use cudarc::driver::sys::CUstream;
 use lockstep_collective::nccl::{Nccl, Region};
 use lockstep_collective::{Error, Topology, Transport};
 
-use crate::Supervisor;
 use crate::error::require;
 use crate::replica::Flat;
 
@@ -49,14 +48,24 @@ pub fn check_libraries(ranks: usize) -> crate::Result<()> {
     Ok(())
 }
 
+/// A GPU's name, and its memory in bytes.
+pub fn gpu_model(gpu: usize) -> Option<(String, u64)> {
+    use cudarc::driver::result::device;
+    let handle = (gpu < visible_gpus()).then(|| device::get(gpu as i32))?.ok()?;
+    // SAFETY: the handle has just come from the driver.
+    let bytes = unsafe { device::total_mem(handle) }.ok()?;
+    Some((device::get_name(handle).ok()?, bytes as u64))
+}
+
+/// `broadcast` gives every rank the text of rank 0.
 pub fn connect(
     topology: &Topology,
     gpu: usize,
     timeout: Duration,
-    supervisor: &dyn Supervisor,
+    broadcast: impl FnOnce(String) -> crate::Result<String>,
 ) -> crate::Result<Box<dyn Transport<Flat>>> {
     let id = if topology.rank() == 0 { Nccl::new_id()? } else { String::new() };
-    let nccl = Nccl::join(&supervisor.meet(id)?[0], topology, gpu, timeout)?;
+    let nccl = Nccl::join(&broadcast(id)?, topology, gpu, timeout)?;
     Ok(Box::new(Gpu { nccl, rank: topology.rank(), device: Device::cuda(gpu) }))
 }
 

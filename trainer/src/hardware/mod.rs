@@ -1,18 +1,27 @@
 //! Which processors a job uses, and how its ranks reach one another.
 
+mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod tcp;
-
-use std::time::Duration;
+mod join;
+mod preflight;
 
 use burn::tensor::Device;
-use lockstep_collective::{Communicator, Topology};
 use serde::{Deserialize, Serialize};
+
+#[cfg(feature = "cuda")]
+pub use cuda::gpu_model;
+pub use join::join;
+pub use preflight::preflight;
 
 use crate::config::{DeviceChoice, Precision};
 use crate::error::require;
-use crate::{Config, Job, Link, Result, Supervisor};
+use crate::{Config, Result};
+
+#[cfg(not(feature = "cuda"))]
+pub fn gpu_model(_: usize) -> Option<(String, u64)> {
+    None
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Hardware {
@@ -30,7 +39,7 @@ impl Hardware {
         Self { gpus }
     }
 
-    pub(crate) fn choose(config: &Config) -> Result<Self> {
+    pub fn choose(config: &Config) -> Result<Self> {
         let hardware = if config.device == DeviceChoice::Cpu { Self { gpus: 0 } } else { Self::best() };
         if config.device == DeviceChoice::Cuda {
             require!(cfg!(feature = "cuda"), "`device` is cuda, but this lockstep was built without `--features cuda`");
@@ -43,7 +52,7 @@ impl Hardware {
     }
 
     /// Whether the libraries that this many ranks need are there.
-    pub(crate) fn check_libraries(&self, ranks: usize) -> Result<()> {
+    pub fn check_libraries(&self, ranks: usize) -> Result<()> {
         match (self.gpus, ranks) {
             #[cfg(feature = "cuda")]
             (1.., ranks) => cuda::check_libraries(ranks),
@@ -51,12 +60,9 @@ impl Hardware {
         }
     }
 
-    /// Fixes the precision, so that a resume on other hardware is seen to be a change.
-    pub(crate) fn settle(&self, mut config: Config) -> Config {
-        if config.precision == Precision::Auto {
-            config.precision = if self.gpus > 0 { Precision::Bf16 } else { Precision::F32 };
-        }
-        config
+    /// What `precision = "auto"` means here.
+    pub(crate) fn precision(&self) -> Precision {
+        if self.gpus > 0 { Precision::Bf16 } else { Precision::F32 }
     }
 
     /// Ranks share GPUs if there are more of them than GPUs.
@@ -66,19 +72,5 @@ impl Hardware {
             Some(gpu) => Device::cuda(gpu),
             _ => Device::flex(),
         }
-    }
-
-    pub(crate) fn join(&self, job: &Job, rank: usize, supervisor: &dyn Supervisor) -> Result<Link> {
-        if job.ranks == 1 {
-            return Ok(Link::alone());
-        }
-        let topology = Topology::new(rank, &[job.ranks]);
-        let timeout = Duration::from_secs(job.config.collective.timeout_seconds);
-        let transport = match topology.local_rank().checked_rem(self.gpus) {
-            #[cfg(feature = "cuda")]
-            Some(gpu) => cuda::connect(&topology, gpu, timeout, supervisor)?,
-            _ => tcp::connect(rank, &job.secret, timeout, supervisor)?,
-        };
-        Ok(Link::over(Communicator::new(topology, transport, job.config.deterministic)))
     }
 }

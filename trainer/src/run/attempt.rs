@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use lockstep_dataset::Store;
 use serde::{Deserialize, Serialize};
 
-use super::format;
+use super::{Rendezvous, format};
 use crate::Result;
 
 const FOLDER: &str = "attempts";
@@ -32,6 +32,11 @@ pub struct Attempt {
     pub process: Process,
     /// When this was written, in seconds since 1970.
     pub heartbeat: f64,
+    /// Where it wrote, which tells a copy of a live run from the run.
+    #[serde(default)]
+    pub run: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rendezvous: Option<Rendezvous>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -59,6 +64,11 @@ pub fn newest(store: &Store) -> Result<u64> {
 }
 
 impl Attempt {
+    /// Whether its process still writes `run`, or `None` if only its heartbeat can tell.
+    pub fn is_alive(&self, run: &str) -> Option<bool> {
+        self.process.is_alive().filter(|&alive| !alive || self.run == run)
+    }
+
     /// `None` if it is absent or damaged. A live attempt soon writes itself again.
     pub fn read(store: &Store, number: u64) -> Result<Option<Attempt>> {
         let Some(bytes) = store.get(&key(number))? else { return Ok(None) };
@@ -73,7 +83,7 @@ impl Process {
     }
 
     /// `None` if that cannot be seen from here.
-    pub fn is_alive(&self) -> Option<bool> {
+    fn is_alive(&self) -> Option<bool> {
         (self.started.is_some() && self.scope.is_some() && self.scope == scope())
             .then(|| start_time(self.pid) == self.started)
     }

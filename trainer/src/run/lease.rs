@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use lockstep_dataset::Store;
 
 use super::attempt::{self, Attempt, Process, State};
-use super::format;
+use super::{Rendezvous, format};
 use crate::{Error, Result};
 
 /// How often a live attempt writes itself again.
@@ -23,12 +23,21 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn take(store: &Store, ranks: usize) -> Result<Lease> {
+    pub fn take(store: &Store, ranks: usize, rendezvous: Option<Rendezvous>) -> Result<Lease> {
         loop {
             let newest = attempt::newest(store)?;
             wait_until_over(store, newest)?;
-            let (process, heartbeat) = (Process::current(), attempt::now());
-            let attempt = Attempt { state: State::Running, cause: None, step: 0, ranks, process, heartbeat };
+            let (process, heartbeat, rendezvous) = (Process::current(), attempt::now(), rendezvous.clone());
+            let attempt = Attempt {
+                state: State::Running,
+                cause: None,
+                step: 0,
+                ranks,
+                process,
+                heartbeat,
+                run: store.url(""),
+                rendezvous,
+            };
             if store.create(&attempt::key(newest + 1), format::encode(&attempt))? {
                 return Ok(Lease { store: store.clone(), number: newest + 1, attempt });
             }
@@ -40,11 +49,32 @@ impl Lease {
         self.attempt.heartbeat = attempt::now();
         self.store.put(&attempt::key(self.number), format::encode(&self.attempt))?;
         if attempt::newest(&self.store)? > self.number {
-            let run = self.store.url("");
-            return Err(Error::Failed(format!("another job has taken over {run}, so this one commits nothing more")));
+            return Err(self.taken_over());
         }
         Ok(())
     }
+
+    /// Ends this attempt and begins the next, with no moment between at which the run looks free.
+    pub fn pass_on(&mut self, state: State, cause: String) -> Result<()> {
+        self.attempt.heartbeat = attempt::now();
+        if !self.store.create(&attempt::key(self.number + 1), format::encode(&self.attempt))? {
+            return Err(self.taken_over());
+        }
+        self.number += 1;
+        let ended = Attempt { state, cause: Some(cause), ..self.attempt.clone() };
+        Ok(self.store.put(&attempt::key(self.number - 1), format::encode(&ended))?)
+    }
+
+    fn taken_over(&self) -> Error {
+        Error::Stuck(format!("another job has taken over {}, so this one commits nothing more", self.store.url("")))
+    }
+}
+
+pub fn in_use(store: &Store, Process { host, pid, .. }: &Process) -> Error {
+    let run = store.url("");
+    Error::BadInput(format!(
+        "{run} is being written by another job, process {pid} on {host}; stop it, or choose another --run"
+    ))
 }
 
 /// Watches the heartbeat rather than reading its time, because two machines' clocks may disagree.
@@ -52,23 +82,21 @@ fn wait_until_over(store: &Store, number: u64) -> Result<()> {
     let Some(first) = Attempt::read(store, number)?.filter(|attempt| attempt.state == State::Running) else {
         return Ok(());
     };
-    let (Process { host, pid, .. }, run, began) = (&first.process, store.url(""), Instant::now());
-    if first.process.is_alive().is_none() {
+    let (Process { host, .. }, run, began) = (&first.process, store.url(""), Instant::now());
+    if first.is_alive(&run).is_none() {
         tracing::info!(
             "{run} was last written from {host}; waiting up to {} s to see if that job lives",
             TERM.as_secs()
         );
     }
     loop {
-        let (alive, latest) = (first.process.is_alive(), Attempt::read(store, number)?);
+        let (alive, latest) = (first.is_alive(&run), Attempt::read(store, number)?);
         let ended = latest.as_ref().is_none_or(|attempt| attempt.state != State::Running);
         if ended || alive == Some(false) || began.elapsed() > TERM {
             return Ok(());
         }
         if latest.as_ref() != Some(&first) || (alive == Some(true) && began.elapsed() > DYING) {
-            return Err(Error::BadInput(format!(
-                "{run} is being written by another job, process {pid} on {host}; stop it, or choose another --run"
-            )));
+            return Err(in_use(store, &first.process));
         }
         std::thread::sleep(POLL);
     }

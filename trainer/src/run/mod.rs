@@ -1,9 +1,11 @@
 //! A run in its store. `docs/runs.md` describes the files.
 
 mod attempt;
+mod check;
 pub mod format;
 mod journal;
 mod lease;
+mod meeting;
 mod plan;
 mod status;
 mod writer;
@@ -12,7 +14,8 @@ use lockstep_dataset::Store;
 use serde::{Deserialize, Serialize};
 
 pub use attempt::State;
-pub use plan::Request;
+pub use meeting::{Meeting, Rendezvous, Sighting};
+pub use plan::{Plan, Request};
 pub use status::Status;
 pub use writer::Writer;
 

@@ -33,7 +33,7 @@ impl Run {
         let checkpoint_step = checkpoint.as_ref().map(|checkpoint| checkpoint.progress.step);
         Ok(Status {
             run: self.store.url(""),
-            state: attempt.as_ref().map_or(State::Dead, state_now),
+            state: attempt.as_ref().map_or(State::Dead, |attempt| state_now(attempt, &self.store.url(""))),
             step: attempt.as_ref().map(|attempt| attempt.step).max(checkpoint_step).unwrap_or(0),
             steps: self.description.config.steps,
             checkpoint_step,
@@ -46,8 +46,8 @@ impl Run {
     }
 }
 
-fn state_now(attempt: &Attempt) -> State {
-    let alive = || attempt.process.is_alive().unwrap_or(attempt::now() - attempt.heartbeat < TERM.as_secs_f64());
+fn state_now(attempt: &Attempt, run: &str) -> State {
+    let alive = || attempt.is_alive(run).unwrap_or(attempt::now() - attempt.heartbeat < TERM.as_secs_f64());
     if attempt.state == State::Running && !alive() { State::Dead } else { attempt.state }
 }
 

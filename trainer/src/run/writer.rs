@@ -1,15 +1,17 @@
 //! Turns the ranks' events into the run's record: metrics, the log, committed checkpoints and the heartbeat.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use lockstep_dataset::Store;
 
-use super::State;
 use super::journal::Journal;
 use super::lease::{HEARTBEAT, Lease};
-use crate::checkpoint::{self, Checkpoint, MANIFEST, Share};
-use crate::{Event, Job, Result};
+use super::plan::readable_checkpoints;
+use super::{DESCRIPTION, State, meeting};
+use crate::checkpoint::{self, Checkpoint, MANIFEST};
+use crate::config::CheckpointConfig;
+use crate::{Job, Metrics, Result};
 
 /// The log is written again as it grows, so it is cut into files of about this size.
 const LOG_FILE_BYTES: usize = 256 << 10;
@@ -17,11 +19,10 @@ const LOG_FILE_BYTES: usize = 256 << 10;
 pub struct Writer {
     store: Store,
     lease: Lease,
-    ranks: usize,
-    keep_last: usize,
+    retention: CheckpointConfig,
+    /// Until it is stored.
+    description: Option<Bytes>,
     journal: Option<Journal>,
-    /// Of checkpoints that some ranks are still uploading.
-    shares: BTreeMap<u64, Vec<Share>>,
     log: Log,
     last_beat: Instant,
 }
@@ -34,45 +35,42 @@ struct Log {
 }
 
 impl Writer {
-    pub(super) fn new(store: Store, mut lease: Lease, job: &Job) -> Self {
+    pub(super) fn new(store: Store, mut lease: Lease, job: &Job, description: Bytes) -> Self {
         lease.attempt.step = job.checkpoints.first().map_or(0, |checkpoint| checkpoint.progress.step);
         Self {
             store,
             lease,
-            ranks: job.ranks,
-            keep_last: job.config.checkpoint.keep_last,
+            retention: job.config.checkpoint,
+            description: Some(description),
             journal: None,
-            shares: BTreeMap::new(),
             log: Log::default(),
             last_beat: Instant::now(),
         }
     }
 
-    pub fn record(&mut self, event: Event) -> Result<()> {
-        match event {
-            Event::Started { step } => {
-                self.lease.attempt.step = step;
-                self.journal = Some(Journal::new(self.lease.number, step + 1));
-                self.beat()?;
-                self.withdraw_checkpoints_after(step)
-            }
-            Event::Stepped { step, metrics } => {
-                self.lease.attempt.step = step;
-                self.journal.as_mut().map_or(Ok(()), |journal| journal.append(&self.store, metrics))
-            }
-            Event::Saved(share) => {
-                let step = share.progress.step;
-                self.shares.entry(step).or_default().push(share);
-                match self.shares.first_entry().filter(|shares| shares.get().len() == self.ranks) {
-                    Some(shares) => {
-                        let checkpoint = Checkpoint::of(shares.remove());
-                        self.commit(&checkpoint)
-                    }
-                    None => Ok(()),
-                }
-            }
-            Event::Filmed { .. } | Event::Failed(_) => Ok(()),
-        }
+    pub(super) fn describe(&mut self) -> Result<()> {
+        Ok(self.description.take().map_or(Ok(()), |description| self.store.put(DESCRIPTION, description))?)
+    }
+
+    /// The ranks are about to take the step after `step`.
+    pub fn started(&mut self, step: u64, ranks: usize) -> Result<()> {
+        (self.lease.attempt.step, self.lease.attempt.ranks) = (step, ranks);
+        self.journal = Some(Journal::new(self.lease.number, step + 1));
+        self.beat()?;
+        self.withdraw_checkpoints_after(step)
+    }
+
+    pub fn stepped(&mut self, step: u64, metrics: Metrics) -> Result<()> {
+        self.lease.attempt.step = step;
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.append(&self.store, metrics))
+    }
+
+    /// Records how the ranks ended, and returns the checkpoints that the next ones may resume from.
+    pub fn restart(&mut self, state: State, cause: String) -> Result<Vec<Checkpoint>> {
+        self.flush()?;
+        self.lease.pass_on(state, cause)?;
+        (self.journal, self.log) = (None, Log::default());
+        readable_checkpoints(&self.store)
     }
 
     pub fn log(&mut self, line: &str) {
@@ -91,6 +89,9 @@ impl Writer {
     /// Records how the job ended, which frees the run for the next.
     pub fn close(mut self, state: State, cause: Option<String>) -> Result<()> {
         self.flush()?;
+        if self.lease.attempt.rendezvous.is_some() {
+            self.store.delete_folder(meeting::FOLDER).ok();
+        }
         (self.lease.attempt.state, self.lease.attempt.cause) = (state, cause);
         self.lease.renew()
     }
@@ -113,9 +114,10 @@ impl Writer {
         Ok(())
     }
 
-    fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         // The beat stores the metrics up to this step, and proves that the run is still ours.
         self.beat()?;
+        self.describe()?;
         checkpoint.commit(&self.store)?;
         tracing::info!("saved step {}", checkpoint.progress.step);
         if let Err(error) = self.delete_old_checkpoints(checkpoint.progress.step) {
@@ -127,7 +129,7 @@ impl Writer {
     fn delete_old_checkpoints(&self, newest: u64) -> Result<()> {
         let mut kept = 0;
         for (&step, &committed) in checkpoint::steps(&self.store)?.range(..=newest).rev() {
-            if committed && kept < self.keep_last {
+            if committed && (kept < self.retention.keep_last || step.is_multiple_of(self.retention.keep_every)) {
                 kept += 1;
                 continue;
             }

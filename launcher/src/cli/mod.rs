@@ -1,11 +1,13 @@
 //! What the user can type.
 
-use std::num::{NonZeroU64, NonZeroUsize};
+mod jobs;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use lockstep_dataset::ActionKind;
-use lockstep_trainer::{ConfigSource, Request};
+
+pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
 #[derive(Parser)]
@@ -20,7 +22,7 @@ Exit codes: 0 done, 2 bad input, 75 stopped by a signal with every finished step
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a dataset, train a small policy on it and film the result, in about two minutes
+    /// Make a dataset, train a small policy on it and film the result, in a minute or two
     Demo {
         /// Where the dataset and the run go
         #[arg(long, value_name = "DIR", default_value = "lockstep-demo")]
@@ -30,7 +32,25 @@ pub enum Command {
     #[command(subcommand)]
     Data(DataCommand),
     /// Train a policy. The same command again resumes
-    Train(Train),
+    Train {
+        #[command(flatten)]
+        train: Train,
+        /// For `drill`: print what happens, and end with the parent process
+        #[arg(long, hide = true)]
+        trace: bool,
+    },
+    /// Find what would make `train` fail: here, or with --nodes or --gpus-per-node on a cluster
+    Check {
+        #[command(flatten)]
+        train: Train,
+        #[command(flatten)]
+        size: Size,
+    },
+    /// Check a job and hand it to a scheduler
+    #[command(subcommand)]
+    Submit(Scheduler),
+    /// Train briefly on this machine under faults, and compare with an undisturbed run
+    Drill(Drill),
     /// Show where a run stands
     Status {
         run: String,
@@ -43,7 +63,10 @@ pub enum Command {
     Eval(Eval),
     /// One of the processes that `train` starts
     #[command(hide = true)]
-    Rank { rank: usize },
+    Rank {
+        /// Only for those who look at the list of processes
+        rank: usize,
+    },
 }
 
 #[derive(Subcommand)]
@@ -101,51 +124,9 @@ pub struct Import {
     /// What turns frames into latents [default: pixels]
     #[arg(long, value_name = "NAME")]
     pub encoder: Option<String>,
-}
-
-#[derive(Args)]
-pub struct Train {
-    /// fact_base, fact_base_text, fact_small, fact_tiny, or a TOML or JSON file
-    config: String,
-    /// The dataset
-    #[arg(long, value_name = "URL")]
-    data: String,
-    /// Where checkpoints, metrics and videos go
-    #[arg(long, value_name = "URL")]
-    run: String,
-    /// Processes on this machine [default: one for each GPU, else 1]
-    #[arg(long, value_name = "N")]
-    ranks: Option<NonZeroUsize>,
-    /// The length of the schedule
-    #[arg(long, value_name = "N")]
-    steps: Option<NonZeroU64>,
-    /// Save and stop after this step, leaving the schedule as it is
-    #[arg(long, value_name = "N")]
-    stop_at: Option<NonZeroU64>,
-    /// Steps between evaluations, each with a video; 0 for none
-    #[arg(long, value_name = "N")]
-    video_steps: Option<u64>,
-    /// Override a config key, such as optimizer.lr=1e-4
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// Resume even though the config or the dataset has changed
-    #[arg(long)]
-    accept_changes: bool,
-}
-
-impl Train {
-    pub fn request(mut self) -> lockstep_trainer::Result<Request> {
-        self.set.extend(self.steps.map(|steps| format!("steps={steps}")));
-        self.set.extend(self.video_steps.map(|steps| format!("eval.video_steps={steps}")));
-        Ok(Request {
-            config: ConfigSource::read(&self.config, &self.set)?,
-            data: self.data,
-            run: self.run,
-            ranks: self.ranks.map(Into::into),
-            stop_at: self.stop_at.map(Into::into),
-            accept_changes: self.accept_changes,
-        })
-    }
+    /// A config of the model family to prepare for [default: FACT]
+    #[arg(long = "for", value_name = "CONFIG")]
+    pub config: Option<String>,
 }
 
 #[derive(Args)]

@@ -1,0 +1,145 @@
+# lockstep submit k8s fact_base --data s3://my-bucket/data --run s3://my-bucket/runs/fact-base --name fact-base --image lockstep:0.1.0 --no-check --dry-run
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "fact-base"
+  labels: {app.kubernetes.io/name: lockstep, app.kubernetes.io/instance: "fact-base"}
+data:
+  config.toml: |
+    batch.global = 128
+    batch.micro = 4
+    checkpoint.every = 1000
+    checkpoint.keep_every = 0
+    checkpoint.keep_last = 3
+    collective.bucket_mb = 32.0
+    collective.timeout_seconds = 900
+    deterministic = true
+    device = "auto"
+    eval.video_steps = 1000
+    model.dim = 1024
+    model.ffn = 4096
+    model.heads = 16
+    model.layers = 12
+    optimizer.betas = [0.9,0.999]
+    optimizer.clip_norm = 1.0
+    optimizer.eps = 1e-8
+    optimizer.final_lr_ratio = 0.1
+    optimizer.force_lr_ratio = 0.3
+    optimizer.lr = 0.0003
+    optimizer.max_skips = 100
+    optimizer.revive_every = 200
+    optimizer.skip_grad_norm = 20.0
+    optimizer.warmup_steps = 2000
+    optimizer.weight_decay = 0.01
+    precision = "auto"
+    recovery.grace_seconds = 120
+    recovery.hang_seconds = 300
+    recovery.join_seconds = 600
+    recovery.max_restarts = 3
+    recovery.silence_seconds = 20
+    seed = 0
+    steps = 100000
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: "fact-base"
+  labels: {app.kubernetes.io/name: lockstep, app.kubernetes.io/instance: "fact-base"}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {job-name: "fact-base"}
+  ports: [{name: rendezvous, port: 29400}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: "fact-base"
+  labels:
+    app.kubernetes.io/name: lockstep
+    app.kubernetes.io/instance: "fact-base"
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  # When the job gives up, each of its pods counts as a failure.
+  backoffLimit: 8
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      # Bad input.
+      - action: FailJob
+        onExitCodes: {containerName: lockstep, operator: In, values: [2]}
+      # Stopped by a signal, with every step saved.
+      - action: Ignore
+        onExitCodes: {containerName: lockstep, operator: In, values: [75]}
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: lockstep, app.kubernetes.io/instance: "fact-base"}
+    spec:
+      subdomain: "fact-base"
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 130
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      containers:
+        - name: lockstep
+          image: "lockstep:0.1.0"
+          command: [lockstep]
+          args:
+            - train
+            - /etc/lockstep/config.toml
+            - "--data=s3://my-bucket/data"
+            - "--run=s3://my-bucket/runs/fact-base"
+            - "--ranks=8"
+          envFrom:
+            - secretRef: {name: "lockstep-credentials", optional: true}
+          env:
+            - {name: WORLD_SIZE, value: "4"}
+            - {name: MASTER_ADDR, value: "fact-base-0.fact-base"}
+            - {name: MASTER_PORT, value: "29400"}
+            - {name: LOCKSTEP_HEALTH_PORT, value: "29401"}
+            - {name: LOCKSTEP_OUTCOME, value: /dev/termination-log}
+            - name: LOCKSTEP_JOB
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+            - name: LOCKSTEP_SECRET
+              valueFrom: {secretKeyRef: {name: "fact-base", key: secret, optional: true}}
+          resources:
+            requests:
+              cpu: 8
+              memory: "128Gi"
+              nvidia.com/gpu: 8
+            limits:
+              nvidia.com/gpu: 8
+          startupProbe:
+            httpGet: {path: /healthz, port: 29401}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: 29401}
+            periodSeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 4
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/lockstep, readOnly: true}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: config
+          configMap: {name: "fact-base"}
+        # NCCL needs more than the default 64 MiB.
+        - name: shared-memory
+          emptyDir: {medium: Memory}
+

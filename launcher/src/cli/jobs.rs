@@ -1,0 +1,193 @@
+//! What the user can type to describe a job.
+
+use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
+
+use clap::{Args, Subcommand};
+use lockstep_trainer::{ConfigSource, Request, Result};
+
+const DEFAULT_NODES: usize = 4;
+const DEFAULT_GPUS: usize = 8;
+/// For the step, the link to the other ranks, the loader and the uploads.
+const CPUS_PER_RANK: usize = 4;
+
+#[derive(Args)]
+pub struct Recipe {
+    /// fact_base, fact_base_text, fact_small, fact_tiny, or a TOML or JSON file
+    config: String,
+    /// The dataset
+    #[arg(long, value_name = "URL")]
+    pub data: String,
+    /// Processes on each machine [default: one for each GPU, else 1]
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<NonZeroU16>,
+    /// The length of the schedule
+    #[arg(long, value_name = "N")]
+    steps: Option<NonZeroU64>,
+    /// Steps between evaluations, each with a video; 0 for none
+    #[arg(long, value_name = "N")]
+    video_steps: Option<u64>,
+    /// Override a config key, such as optimizer.lr=1e-4
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Recipe {
+    pub fn config(&self) -> Result<ConfigSource> {
+        let mut settings = self.set.clone();
+        settings.extend(self.steps.map(|steps| format!("steps={steps}")));
+        settings.extend(self.video_steps.map(|steps| format!("eval.video_steps={steps}")));
+        ConfigSource::read(&self.config, &settings)
+    }
+
+    pub fn ranks(&self) -> Option<usize> {
+        self.ranks.map(|ranks| ranks.get().into())
+    }
+}
+
+#[derive(Args)]
+pub struct Train {
+    #[command(flatten)]
+    pub recipe: Recipe,
+    /// Where checkpoints, metrics and videos go
+    #[arg(long, value_name = "URL")]
+    run: String,
+    /// Save and stop after this step, leaving the schedule as it is
+    #[arg(long, value_name = "N")]
+    stop_at: Option<NonZeroU64>,
+    /// Resume even though the config or the dataset has changed
+    #[arg(long)]
+    accept_changes: bool,
+}
+
+impl Train {
+    pub fn request(&self) -> Result<Request> {
+        Ok(Request {
+            config: self.recipe.config()?,
+            data: self.recipe.data.clone(),
+            run: self.run.clone(),
+            stop_at: self.stop_at.map(Into::into),
+            accept_changes: self.accept_changes,
+        })
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Size {
+    /// Machines of a cluster [default: 4]
+    #[arg(long, value_name = "N")]
+    pub nodes: Option<NonZeroU16>,
+    /// 0 for a job on CPUs [default: 8]
+    #[arg(long, value_name = "N")]
+    pub gpus_per_node: Option<u16>,
+}
+
+impl Size {
+    pub fn nodes(self) -> usize {
+        self.nodes.map_or(DEFAULT_NODES, |nodes| nodes.get().into())
+    }
+
+    pub fn gpus_per_node(self) -> usize {
+        self.gpus_per_node.map_or(DEFAULT_GPUS, Into::into)
+    }
+
+    pub fn ranks_per_node(self, asked: Option<usize>) -> usize {
+        asked.unwrap_or(self.gpus_per_node().max(1))
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Scheduler {
+    /// A batch job that saves and requeues itself when its time is up or it is preempted
+    Slurm(Slurm),
+    /// An Indexed Job with one pod for each node
+    K8s(K8s),
+}
+
+#[derive(Args)]
+pub struct Submit {
+    #[command(flatten)]
+    pub train: Train,
+    #[command(flatten)]
+    pub size: Size,
+    /// [default: 4 for each rank on Slurm, a request of 1 for each GPU on Kubernetes]
+    #[arg(long, value_name = "N")]
+    pub cpus_per_node: Option<NonZeroUsize>,
+    /// The container's image. On Slurm a .sif file runs in Apptainer, and anything else in Enroot
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// The job's name [default: from --run]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Print the job file instead of submitting it
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl Submit {
+    pub fn cpus_per_node(&self, ranks: usize) -> usize {
+        self.cpus_per_node.map_or(CPUS_PER_RANK * ranks, Into::into)
+    }
+}
+
+#[derive(Args)]
+pub struct Slurm {
+    #[command(flatten)]
+    pub submit: Submit,
+    #[arg(long, value_name = "NAME")]
+    pub partition: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    pub account: Option<String>,
+    /// The limit of each start, as sbatch writes it
+    #[arg(long, value_name = "D-H:M:S")]
+    pub time: Option<String>,
+    /// Another #SBATCH line, such as --sbatch=--qos=high
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
+    pub sbatch: Vec<String>,
+    /// Another folder for the container
+    #[arg(long, value_name = "FROM:TO", requires = "image")]
+    pub mount: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct K8s {
+    #[command(flatten)]
+    pub submit: Submit,
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Kueue's local queue
+    #[arg(long, value_name = "NAME")]
+    pub queue: Option<String>,
+    /// The Secret whose keys become the pods' variables, such as AWS_ACCESS_KEY_ID
+    #[arg(long, value_name = "SECRET", default_value = "lockstep-credentials")]
+    pub credentials: String,
+    /// For a cluster that gives pods their credentials this way
+    #[arg(long, value_name = "NAME")]
+    pub service_account: Option<String>,
+    /// What each pod requests [default: 16Gi for each GPU]
+    #[arg(long, value_name = "QUANTITY")]
+    pub memory: Option<String>,
+    /// Mount a persistent volume claim
+    #[arg(long, value_name = "CLAIM:/PATH")]
+    pub volume: Vec<String>,
+    /// A variable that is no secret
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub env: Vec<String>,
+    /// For a store that only the pods can reach
+    #[arg(long)]
+    pub no_check: bool,
+}
+
+#[derive(Args)]
+pub struct Drill {
+    #[command(flatten)]
+    pub recipe: Recipe,
+    /// Where the drill makes its own folder, and deletes it afterwards [default: a temporary folder]
+    #[arg(long, value_name = "URL")]
+    pub run: Option<String>,
+    /// How many faults to cause. Each five are one of every kind
+    #[arg(long, value_name = "N", default_value = "5")]
+    pub faults: NonZeroUsize,
+    /// Picks the faults' order, moments and ranks
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    pub seed: u64,
+}

@@ -1,0 +1,106 @@
+//! `lockstep drill`: a short run under seeded faults, compared with an undisturbed one.
+
+mod faults;
+mod trace;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use lockstep_collective::Secret;
+use lockstep_dataset::{Random, Store};
+use lockstep_trainer::{Metrics, Run};
+use rustix::process::Signal;
+
+pub use trace::{Moment, Trace};
+
+use crate::cli::Drill;
+use crate::console::print;
+use crate::exit::{DONE, INTERRUPTED};
+use faults::{Cost, Fault, Victim};
+use trace::Traced;
+
+/// The job must not reach the end of its schedule during the drill.
+const MIN_STEPS: u64 = 100_000;
+const SETTINGS: [&str; 5] = [
+    "checkpoint.every=4",
+    "checkpoint.keep_last=3",
+    "checkpoint.keep_every=0",
+    "recovery.max_restarts=3",
+    "eval.video_steps=0",
+];
+
+pub fn run(drill: &Drill) -> Result<()> {
+    let (source, scratch) = (drill.recipe.config()?, tempfile::tempdir()?);
+    let (config, log) = (scratch.path().join("config.toml"), scratch.path().join("log"));
+    std::fs::write(&config, source.flattened())?;
+    let steps = format!("steps={}", source.resolve()?.steps.max(MIN_STEPS));
+    let mut common = vec![config.display().to_string(), format!("--data={}", drill.recipe.data)];
+    common.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
+    common.extend(drill.recipe.ranks.map(|ranks| format!("--ranks={ranks}")));
+
+    let place = Store::open(&drill.run.clone().unwrap_or(scratch.path().display().to_string()))?;
+    let folder = format!("drill-{}", &Secret::generate()[..8]);
+    let runs = ["disturbed", "undisturbed"].map(|name| place.url(&format!("{folder}/{name}")));
+    let outcome = compare(drill, &common, &runs, &log);
+    outcome.and(place.delete_folder(&folder).map_err(Into::into))
+}
+
+fn compare(drill: &Drill, common: &[String], [disturbed, undisturbed]: &[String; 2], log: &Path) -> Result<()> {
+    let arguments = [common, &[format!("--run={disturbed}")]].concat();
+    let job = Traced::start(&arguments, log)?;
+    let costs = disturb(drill, Victim { job, arguments: &arguments, log, store: Store::open(disturbed)? })?;
+
+    let last = costs.iter().map(|cost| cost.saved.0).max().unwrap_or(1);
+    tracing::info!("running the same {last} steps undisturbed");
+    let mut job =
+        Traced::start(&[common, &[format!("--run={undisturbed}"), format!("--stop-at={last}")]].concat(), log)?;
+    let saved = |(_, moment)| if let Moment::Saved(step, digest) = moment { Some((step, digest)) } else { None };
+    let digests: BTreeMap<u64, String> = std::iter::from_fn(|| job.next()).filter_map(saved).collect();
+    job.ends_with(Some(DONE))?;
+
+    let is_same = |cost: &Cost| digests.get(&cost.saved.0) == Some(&cost.saved.1);
+    print(format!(
+        "{:<22}{:>16}{:>17}{:>12}{:>14}",
+        "fault", "time to detect", "time to recover", "steps lost", "same weights"
+    ))?;
+    for cost @ Cost { what, steps_lost, .. } in &costs {
+        let [detected, recovered] = [cost.detected, cost.recovered].map(|time| format!("{:.2} s", time.as_secs_f64()));
+        let same = if is_same(cost) { "yes" } else { "NO" };
+        print(format!("{what:<22}{detected:>16}{recovered:>17}{steps_lost:>12}{same:>14}"))?;
+    }
+    ensure!(
+        costs.iter().all(is_same),
+        "the faults changed the weights, which only `deterministic = false` should allow"
+    );
+    ensure!(logged(disturbed, last)? == logged(undisturbed, last)?, "the faults changed the logged metrics");
+    Ok(())
+}
+
+fn disturb(drill: &Drill, mut victim: Victim) -> Result<Vec<Cost>> {
+    let (mut random, mut costs, mut left) = (Random::new(drill.seed, 0, 0, "drill"), Vec::new(), Vec::new());
+    victim.next_checkpoint()?;
+    for number in 1..=drill.faults.get() {
+        if left.is_empty() {
+            left = Fault::ALL.to_vec();
+        }
+        let fault = left.swap_remove(random.below(left.len() as u64) as usize);
+        let cost = victim.suffer(fault, &mut random)?;
+        tracing::info!("fault {number} of {}: {}, and training goes on", drill.faults, cost.what);
+        costs.push(cost);
+    }
+    victim.end(Signal::TERM, Some(INTERRUPTED))?;
+    Ok(costs)
+}
+
+/// The first `steps` steps' metrics, without the timings.
+fn logged(run: &str, steps: u64) -> Result<Vec<Metrics>> {
+    let mut all = Vec::new();
+    Run::open(run)?.metrics(|mut metrics| {
+        metrics.retain(|key, _| !key.starts_with("perf/"));
+        all.push(metrics);
+        anyhow::Ok(())
+    })?;
+    all.truncate(steps as usize);
+    Ok(all)
+}

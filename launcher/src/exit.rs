@@ -1,0 +1,26 @@
+//! Exit codes, and which of them an error gets.
+
+use lockstep_trainer::{Error, Fault};
+
+pub const DONE: u8 = 0;
+pub const FAILED: u8 = 1;
+pub const BAD_INPUT: u8 = 2;
+/// `EX_TEMPFAIL`: the same command goes on from here.
+pub const INTERRUPTED: u8 = 75;
+
+pub fn bad_input(message: impl Into<String>) -> anyhow::Error {
+    Error::BadInput(message.into()).into()
+}
+
+pub fn code(error: &anyhow::Error) -> u8 {
+    let is_bad_input = error.downcast_ref().is_some_and(Error::is_bad_input)
+        || error.downcast_ref().is_some_and(lockstep_dataset::Error::is_bad_input)
+        || error.downcast_ref().is_some_and(|fault: &Fault| fault.bad_input);
+    if is_bad_input { BAD_INPUT } else { FAILED }
+}
+
+/// Whether running the same command again is pointless until a person has acted.
+pub fn is_lasting(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(Error::is_lasting)
+        || error.downcast_ref().is_some_and(|fault: &Fault| fault.lasting)
+}

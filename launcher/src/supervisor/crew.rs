@@ -1,0 +1,156 @@
+//! The rank processes of one supervisor.
+
+use std::io::{BufRead, BufReader, PipeReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use lockstep_trainer::{Job, Seat};
+use signal_hook::consts::SIGKILL;
+
+use super::{Post, cores};
+use crate::protocol::{Directive, Inbox, Loss, News, Order, Outbox, Posting, Report};
+
+/// A process that is stuck in a driver ignores even SIGKILL.
+const DYING: Duration = Duration::from_secs(30);
+const MAX_LINE_BYTES: u64 = 4096;
+
+/// Dropping it kills the ranks. They also die with the thread that started them.
+pub struct Crew {
+    post: Post,
+    report: Arc<dyn Fn(Report) + Send + Sync>,
+    ranks: Vec<(Process, Outbox)>,
+}
+
+#[derive(Clone)]
+struct Process(Arc<Mutex<Child>>);
+
+impl Crew {
+    pub fn new(post: Post, report: impl Fn(Report) + Send + Sync + 'static) -> Crew {
+        Crew { post, report: Arc::new(report), ranks: Vec::new() }
+    }
+
+    pub fn obey(&mut self, directive: &Directive) {
+        match directive {
+            Directive::Ranks(order) => self.ranks.iter().for_each(|(_, outbox)| outbox.send(order)),
+            Directive::Start(job, posting) => {
+                self.halt();
+                for own in 0..self.post.ranks {
+                    let (report, round, rank) = (self.report.clone(), posting.round.clone(), posting.first_rank + own);
+                    let tell = move |news| report(Report::Rank { round: round.clone(), rank, news });
+                    if let Err(error) = self.start(job, posting, own, tell.clone()) {
+                        tell(News::Ended(Some(format!("could not be started: {error}"))));
+                    }
+                }
+            }
+            Directive::Halt | Directive::Taken | Directive::End(..) => self.halt(),
+        }
+    }
+
+    fn halt(&mut self) {
+        self.ranks.iter().for_each(|(process, _)| drop(process.0.lock().map(|mut child| child.kill())));
+        let deadline = Instant::now() + DYING;
+        for (process, _) in self.ranks.drain(..) {
+            process.wait(deadline);
+        }
+    }
+
+    fn start(
+        &mut self,
+        job: &Job,
+        posting: &Posting,
+        own: usize,
+        tell: impl Fn(News) + Clone + Send + 'static,
+    ) -> std::io::Result<()> {
+        let Post { ref placement, hardware, ranks, .. } = self.post;
+        let (rank, local_rank) = (posting.first_rank + own, placement.local_index.unwrap_or(0) * ranks + own);
+        let ((socket, theirs), (output, printed)) = (UnixStream::pair()?, std::io::pipe()?);
+        let (inbox, silence) = (Inbox::new(socket.try_clone()?), self.post.silence());
+        socket.set_read_timeout(Some(silence))?;
+
+        // Unlike the program's path, this stays the same program if that file is replaced.
+        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+        let mut command = Command::new(program);
+        command.arg0("lockstep").args(["rank", &rank.to_string()]).stdin(OwnedFd::from(theirs));
+        // In a group of its own a rank misses the terminal's Ctrl-C, which could reach it before it is ready for one.
+        command.stdout(printed.try_clone()?).stderr(printed).process_group(0);
+        let defaults = self.environment(job, posting, rank).into_iter();
+        let child = command.envs(defaults.filter(|(name, _)| std::env::var_os(name).is_none())).spawn()?;
+        tell(News::Spawned(child.id()));
+
+        let (process, outbox) = (Process(Arc::new(child.into())), Outbox::new(socket));
+        outbox
+            .send(&Order::Train(Box::new(job.clone()), Seat { rank, local_rank, hardware, address: posting.address }));
+        self.ranks.push((process.clone(), outbox));
+        let tell_line = tell.clone();
+        let output = std::thread::spawn(move || read_lines(output, |line| tell_line(News::Printed(line))));
+        std::thread::spawn(move || {
+            let loss = inbox.drain(|message| tell(News::Message(message)));
+            let status = (loss == Loss::Closed).then(|| process.wait(Instant::now() + silence)).flatten();
+            if status.is_some() {
+                // Its last lines go before the news of its end.
+                output.join().ok();
+            }
+            tell(News::Ended(failure(status, silence)));
+        });
+        Ok(())
+    }
+
+    /// Defaults, which the user's own variables override.
+    fn environment(&self, job: &Job, posting: &Posting, rank: usize) -> Vec<(&'static str, String)> {
+        let Post { ref placement, hardware, ranks, .. } = self.post;
+        let threads =
+            placement.allocated_cpus.map_or(cores() / posting.ranks_on_node, |cpus| cpus.min(cores()) / ranks);
+        let mut variables = vec![("RAYON_NUM_THREADS", threads.max(1).to_string())];
+        if job.nodes.len() == 1 {
+            variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
+        } else if std::env::var_os("NCCL_DEBUG").is_none() {
+            // Only its log tells which network NCCL has chosen.
+            variables.extend([("NCCL_DEBUG", "INFO".into()), ("NCCL_DEBUG_SUBSYS", "INIT".into())]);
+        }
+        if (1..ranks).contains(&hardware.gpus) {
+            // NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+            variables.push(("NCCL_HOSTID", format!("lockstep-rank-{rank}")));
+        }
+        variables
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.halt();
+    }
+}
+
+impl Process {
+    fn wait(&self, deadline: Instant) -> Option<ExitStatus> {
+        loop {
+            let status = self.0.lock().ok()?.try_wait().ok()?;
+            if status.is_some() || Instant::now() > deadline {
+                return status;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+fn failure(status: Option<ExitStatus>, silence: Duration) -> Option<String> {
+    match status {
+        None => Some(format!("has been silent for {} s (`recovery.silence_seconds`)", silence.as_secs())),
+        Some(status) if status.success() => None,
+        Some(status) if status.signal() == Some(SIGKILL) => {
+            Some(format!("ended with {status}, which is what a lack of memory does"))
+        }
+        Some(status) => Some(format!("ended with {status}")),
+    }
+}
+
+fn read_lines(output: PipeReader, each: impl Fn(String)) {
+    let (mut output, mut line) = (BufReader::new(output), Vec::new());
+    while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
+        each(String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end().into());
+    }
+}

@@ -1,0 +1,163 @@
+//! From the ranks' pulses: whether the job hangs, and whether one rank holds the others up.
+
+use std::time::Duration;
+
+use lockstep_trainer::{Activity, Config};
+
+use crate::protocol::Pulse;
+
+/// Paces are compared over at least this long and this many passes of every rank.
+const WINDOW: Duration = Duration::from_secs(5);
+const WINDOW_PASSES: u64 = 10;
+/// A rank is slow if it takes this multiple of the median in two windows in a row.
+const SLOW: f64 = 1.5;
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(600);
+
+pub struct Watchdog {
+    limit: Duration,
+    long_limit: Duration,
+    /// `None` for a rank that has ended.
+    pulses: Vec<Option<Pulse>>,
+    still: Duration,
+    window: (Duration, Vec<Pulse>),
+    suspect: Option<usize>,
+    until_warning: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    /// The rank is the first that is not just waiting for the others.
+    Hang {
+        rank: Option<(usize, Activity)>,
+        seconds: u64,
+        key: &'static str,
+    },
+    Slow {
+        rank: usize,
+        ratio: f64,
+    },
+}
+
+impl Watchdog {
+    pub fn new(ranks: usize, config: &Config) -> Watchdog {
+        let limit = Duration::from_secs(config.recovery.hang_seconds);
+        Watchdog {
+            limit,
+            long_limit: limit.max(Duration::from_secs(config.collective.timeout_seconds)),
+            pulses: vec![Some(Pulse::default()); ranks],
+            still: Duration::ZERO,
+            window: (Duration::ZERO, vec![Pulse::default(); ranks]),
+            suspect: None,
+            until_warning: Duration::ZERO,
+        }
+    }
+
+    pub fn hear(&mut self, rank: usize, pulse: Option<Pulse>) {
+        if self.pulses[rank].map(|earlier| earlier.moves) != pulse.map(|pulse| pulse.moves) {
+            self.still = Duration::ZERO;
+        }
+        self.pulses[rank] = pulse;
+    }
+
+    pub fn pass(&mut self, time: Duration) -> Option<Verdict> {
+        (self.still, self.window.0) = (self.still + time, self.window.0 + time);
+        self.until_warning = self.until_warning.saturating_sub(time);
+        self.hang().or_else(|| self.slow_rank())
+    }
+
+    fn hang(&self) -> Option<Verdict> {
+        if self.still <= self.limit {
+            return None;
+        }
+        let activities = self.pulses.iter().enumerate().filter_map(|(rank, pulse)| Some((rank, (*pulse)?.activity)));
+        let busy: Vec<_> = activities.filter(|&(_, activity)| activity != Activity::Waiting).collect();
+        let (rank, limit, key) = match busy.iter().find(|&&(_, activity)| activity != Activity::Computing) {
+            Some(may_take_long) => (Some(may_take_long), self.long_limit, "collective.timeout_seconds"),
+            None => (busy.first(), self.limit, "recovery.hang_seconds"),
+        };
+        (self.still > limit).then_some(Verdict::Hang { rank: rank.copied(), seconds: limit.as_secs(), key })
+    }
+
+    fn slow_rank(&mut self) -> Option<Verdict> {
+        if self.window.0 < WINDOW {
+            return None;
+        }
+        let now: Vec<Pulse> = self.pulses.iter().copied().collect::<Option<_>>()?;
+        let pace = |(now, before): (&Pulse, &Pulse)| {
+            let passes = now.passes - before.passes;
+            (passes >= WINDOW_PASSES).then(|| (now.work_seconds - before.work_seconds) / passes as f64)
+        };
+        let paces: Vec<f64> = now.iter().zip(&self.window.1).map(pace).collect::<Option<_>>()?;
+        self.window = (Duration::ZERO, now);
+
+        let mut ranks: Vec<usize> = (0..paces.len()).collect();
+        ranks.sort_by(|&a, &b| paces[a].total_cmp(&paces[b]));
+        let (rank, median) = (*ranks.last()?, ranks[(ranks.len() - 1) / 2]);
+        let ratio = paces[rank] / paces[median];
+        let earlier = std::mem::replace(&mut self.suspect, (ratio >= SLOW).then_some(rank));
+        (self.suspect.is_some() && self.suspect == earlier && self.until_warning.is_zero()).then(|| {
+            self.until_warning = BETWEEN_WARNINGS;
+            Verdict::Slow { rank, ratio }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_trainer::Activity::{Computing, Evaluating, Reading, Saving, Waiting, WarmingUp};
+    use lockstep_trainer::ConfigSource;
+
+    use super::*;
+
+    fn watchdog(ranks: usize) -> Watchdog {
+        Watchdog::new(ranks, &ConfigSource::read("fact_base", &[]).unwrap().resolve().unwrap())
+    }
+
+    /// After how many seconds ranks that stay at these activities are taken to hang, and who is blamed.
+    fn hang(activities: [Activity; 2]) -> (usize, Option<usize>) {
+        let mut watchdog = watchdog(2);
+        let verdict = |second| {
+            for (rank, activity) in activities.into_iter().enumerate() {
+                watchdog.hear(rank, Some(Pulse { activity, moves: 5, ..Pulse::default() }));
+            }
+            let Verdict::Hang { rank, .. } = watchdog.pass(Duration::from_secs(1))? else { return None };
+            Some((second, rank.map(|(rank, _)| rank)))
+        };
+        (0..10_000).find_map(verdict).unwrap()
+    }
+
+    #[test]
+    fn slow_work_is_given_longer_than_a_hang() {
+        assert_eq!(hang([Waiting, Computing]), (300, Some(1)));
+        assert_eq!(hang([Waiting, Waiting]), (300, None));
+        for slow in [Saving, Evaluating, Reading, WarmingUp] {
+            assert_eq!(hang([slow, Waiting]), (900, Some(0)));
+        }
+    }
+
+    #[test]
+    fn a_save_that_moves_on_never_hangs() {
+        let mut watchdog = watchdog(1);
+        for moves in 1..100 {
+            watchdog.hear(0, Some(Pulse { activity: Saving, moves, ..Pulse::default() }));
+            assert_eq!(watchdog.pass(Duration::from_secs(800)), None);
+        }
+    }
+
+    #[test]
+    fn a_rank_is_slow_by_its_pace_and_not_by_its_share() {
+        let verdicts = |seconds: [f64; 3], passes: [u64; 3]| {
+            let mut watchdog = watchdog(3);
+            let window = |moves: u64| {
+                for rank in 0..3 {
+                    let (passes, work_seconds) = (moves * passes[rank], moves as f64 * seconds[rank]);
+                    watchdog.hear(rank, Some(Pulse { activity: Waiting, moves, passes, work_seconds }));
+                }
+                watchdog.pass(WINDOW)
+            };
+            (1..20).filter_map(window).collect::<Vec<_>>()
+        };
+        assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 10, 10]), [Verdict::Slow { rank: 1, ratio: 2.0 }]);
+        assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 20, 10]), []);
+    }
+}

@@ -1,0 +1,143 @@
+//! `lockstep submit k8s` with real pods, or only against the API server where the host cannot run pods.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
+use crate::{AWKWARD, poll, s3, synth, testbed, variable};
+
+const IMAGE: &str = "lockstep:test";
+
+/// A Job in a namespace of its own, which enforces the restricted Pod Security Standard.
+struct Job<'a> {
+    lab: &'a Lab,
+    namespace: &'static str,
+    name: String,
+}
+
+impl<'a> Job<'a> {
+    fn prepare(lab: &'a Lab, namespace: &'static str) -> Self {
+        testbed(lab, "k8s.sh", &["image", IMAGE, LOCKSTEP]);
+        let job = Job { lab, namespace, name: String::new() };
+        job.kubectl(&format!("create namespace {namespace}"));
+        job.kubectl(&format!("label namespace {namespace} pod-security.kubernetes.io/enforce=restricted"));
+        let same =
+            ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION", "AWS_ALLOW_HTTP", "AWS_METADATA_ENDPOINT"];
+        let lines = same.map(|name| format!("{name}={}\n", variable(name))).concat();
+        lab.write("credentials", format!("{lines}AWS_ENDPOINT_URL={}\n", variable("TESTBED_S3_POD_ENDPOINT")));
+        job.kubectl("create secret generic lockstep-credentials --from-env-file=credentials");
+        job
+    }
+
+    fn command(&self, flags: &str) -> String {
+        format!(
+            "submit k8s quick.toml --namespace {} --image {IMAGE} --cpus-per-node 1 --memory 64Mi {flags}",
+            self.namespace
+        )
+    }
+
+    fn submit(&mut self, flags: &str) {
+        self.name = self.lab.ok(&self.command(flags)).stdout.trim().into();
+    }
+
+    fn kubectl(&self, line: &str) -> String {
+        self.lab.call(&format!("kubectl -n {} {line}", self.namespace))
+    }
+
+    fn pods(&self) -> Vec<Value> {
+        let list: Value = serde_json::from_str(&self.kubectl("get pods -o json")).unwrap();
+        list["items"].as_array().unwrap().clone()
+    }
+
+    fn running(&self, index: usize) -> Option<String> {
+        let is_it = |pod: &Value| {
+            let lives = pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
+            lives && pod["spec"]["hostname"] == format!("{}-{index}", self.name)
+        };
+        self.pods().into_iter().find(is_it).map(|pod| pod["metadata"]["name"].as_str().unwrap().into())
+    }
+
+    #[track_caller]
+    fn leader_says(&self, texts: &[&str]) {
+        let log = || self.running(0).map_or(String::new(), |pod| self.kubectl(&format!("logs {pod}")));
+        poll(&texts.join(", then "), || in_order(&log(), texts));
+    }
+
+    #[track_caller]
+    fn ends(&self, condition: &str) {
+        self.kubectl(&format!("wait job/{} --for=condition={condition} --timeout=200s", self.name));
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        let kubectl = |line: &str| Command::new("kubectl").args(["-n", self.namespace]).args(line.split(' ')).status();
+        if std::thread::panicking() {
+            kubectl("describe pods").and(kubectl("logs --prefix --tail=40 -l app.kubernetes.io/name=lockstep")).ok();
+        }
+        kubectl("delete jobs --all --wait=false").ok();
+    }
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn pods_that_are_deleted_or_evicted_are_replaced_and_rejoin_the_survivors() {
+    let (lab, run) = (Lab::new(), s3("run"));
+    let mut job = Job::prepare(&lab, "rejoining");
+    let flags =
+        format!("--data {} --run {run} {ENDLESS} --nodes 2 --gpus-per-node 2 --set checkpoint.every=20", synth(&lab));
+    job.submit(&flags);
+    job.leader_says(&["4 CPU ranks on 2 nodes", "saved step"]);
+    lab.run(&job.command(&flags)).failed(2, &["has not ended"]);
+
+    let [leader, follower] = [0, 1].map(|index| job.running(index).unwrap());
+    lab.write(
+        "eviction",
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": follower}}).to_string(),
+    );
+    job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{follower}/eviction -f eviction"));
+    job.leader_says(&["saving and stopping", "waiting for number 1", "resuming", "saved step"]);
+    assert_eq!(job.running(0).as_ref(), Some(&leader));
+
+    let survivor = job.running(1).unwrap();
+    job.kubectl(&format!("delete pod {leader}"));
+    job.leader_says(&["resuming", "saved step"]);
+    assert_eq!(job.running(1).as_ref(), Some(&survivor));
+    job.kubectl(&format!("delete job {} --cascade=foreground", job.name));
+    let status = lab.status(&run);
+    assert_eq!((&status["state"], &status["step"]), (&"stopped".into(), &status["checkpoint_step"]));
+
+    job.submit(&format!("{flags} --stop-at {}", status["step"].as_u64().unwrap() + 5));
+    job.ends("Complete");
+    lab.assert_undisturbed(&run, "");
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn pods_with_bad_input_fail_the_job_at_once_and_got_their_arguments_as_text() {
+    let (lab, data) = (Lab::empty(), s3(AWKWARD));
+    let mut job = Job::prepare(&lab, "failing");
+    let line = job.command(&format!("--nodes 1 --no-check --run {} --data", s3("run")));
+    job.name =
+        lab.spawn(Command::new(LOCKSTEP).args(line.split(' ')).arg(&data)).finish().exited(0).stdout.trim().into();
+    job.ends("Failed");
+    let [pod] = &job.pods()[..] else { panic!("bad input was tried again") };
+    let ending = &pod["status"]["containerStatuses"][0]["state"]["terminated"];
+    assert!(ending["exitCode"] == 2 && ending["message"].as_str().unwrap().contains(&data), "{ending}");
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn the_api_server_takes_the_examples_and_any_text() {
+    let lab = Lab::empty();
+    lab.copy_in("k8s/examples", "examples");
+    lab.call("kubectl apply --dry-run=server --validate=strict -f examples");
+
+    let run = "/data/it's \"a\": #b\r\n- c\u{85}\u{2028}é🤖 $HOME \\n";
+    let line =
+        "submit k8s fact_base --data /data/in --volume claim:/data --env A=1 --service-account a --dry-run --run";
+    lab.write("job.yaml", lab.spawn(Command::new(LOCKSTEP).args(line.split(' ')).arg(run)).finish().exited(0).stdout);
+    let list: Value = serde_json::from_str(&lab.call("kubectl apply --dry-run=server -o json -f job.yaml")).unwrap();
+    assert_eq!(list["items"][2]["spec"]["template"]["spec"]["containers"][0]["args"][3], format!("--run={run}"));
+}

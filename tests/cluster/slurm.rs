@@ -1,0 +1,178 @@
+//! `lockstep submit slurm` on four nodes of eight GPUs that are only claimed.
+
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::lab::{ENDLESS, LOCKSTEP, Lab, children, in_order};
+use crate::{AWKWARD, poll, s3, synth};
+
+/// It is cancelled when this is dropped.
+struct Job<'a> {
+    lab: &'a Lab,
+    id: String,
+    /// What the log must have shown so far, in order.
+    story: Vec<&'static str>,
+}
+
+impl<'a> Job<'a> {
+    fn submit(lab: &'a Lab, flags: &str) -> Self {
+        Job::of(lab, Command::new(LOCKSTEP).args(["submit", "slurm", "quick.toml"]).args(flags.split_whitespace()))
+    }
+
+    fn of(lab: &'a Lab, command: &mut Command) -> Self {
+        Job { lab, id: lab.spawn(command).finish().exited(0).stdout.trim().into(), story: Vec::new() }
+    }
+
+    fn log(&self) -> String {
+        self.lab.read(&format!("lockstep-{}.log", self.id))
+    }
+
+    fn field(&self, key: &str) -> String {
+        let shown = self.lab.call(&format!("scontrol show job {}", self.id));
+        shown.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('=')).unwrap().into()
+    }
+
+    /// Slurm holds a requeued job back for two minutes.
+    fn hurry(&self) {
+        if self.field("Reason") == "BeginTime" {
+            self.lab.call(&format!("scontrol update jobid={} starttime=now", self.id));
+        }
+    }
+
+    #[track_caller]
+    fn then(&mut self, texts: &[&'static str]) {
+        self.story.extend(texts);
+        poll(&texts.join(", then "), || {
+            self.hurry();
+            let lives = ["PENDING", "RUNNING", "COMPLETING"].contains(&&*self.field("JobState"));
+            assert!(lives || in_order(&self.log(), &self.story), "it ended without {texts:?}");
+            in_order(&self.log(), &self.story)
+        });
+    }
+
+    #[track_caller]
+    fn ends(&self, state: &str, restarts: usize) {
+        poll("the job's end", || {
+            self.hurry();
+            !["PENDING", "RUNNING", "COMPLETING"].contains(&&*self.field("JobState"))
+        });
+        assert_eq!((self.field("JobState"), self.field("Restarts")), (state.into(), restarts.to_string()));
+    }
+
+    fn ranks_on(&self, node: &str) -> Vec<Pid> {
+        let listing = Command::new("scontrol").args(["listpids", &self.id, node]).env("SLURMD_NODENAME", node).output();
+        let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+        let pids = listing.lines().filter_map(|line| Pid::from_raw(line.split(' ').next()?.parse().ok()?));
+        pids.flat_map(children)
+            .filter(|(_, words)| words.get(1).is_some_and(|word| word == "rank"))
+            .map(|(pid, _)| pid)
+            .collect()
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        println!("{}", self.log());
+        Command::new("scancel").args(["--quiet", &self.id]).status().ok();
+    }
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_a_dead_node_and_finish_on_two_nodes() {
+    let (lab, run, batch) = (Lab::new(), s3("run"), "--set batch.global=32");
+    let flags = format!("--data {} --run {run} {ENDLESS} {batch}", synth(&lab));
+    let mut job = Job::submit(&lab, &format!("{flags} --time 1"));
+    job.then(&["32 CPU ranks on 4 nodes", "an all-gather", "saving and stopping", "stopped at step", "requeueing job"]);
+    lab.call(&format!("scontrol update jobid={} timelimit=30", job.id));
+    job.then(&["resuming", "saved step"]);
+
+    lab.call(&format!("scontrol requeue {}", job.id));
+    job.then(&["resuming", "saved step"]);
+    lab.call("scontrol update nodename=n4 state=down reason=test");
+    poll("the job to lose its nodes", || job.field("JobState") == "PENDING");
+    lab.call("scontrol update nodename=n4 state=resume");
+    job.then(&["resuming", "saved step"]);
+    lab.call(&format!("scancel {}", job.id));
+    job.ends("CANCELLED", 3);
+
+    let last = lab.status(&run)["step"].as_u64().unwrap() + 5;
+    let mut job = Job::submit(&lab, &format!("{flags} --nodes 2 --stop-at {last}"));
+    job.then(&["16 CPU ranks on 2 nodes", "resuming"]);
+    job.ends("COMPLETED", 0);
+    lab.assert_undisturbed(&run, batch);
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn preemption_requeues_a_snapshot_and_scancel_saves_and_stays_cancelled() {
+    let lab = Lab::new();
+    std::fs::copy(LOCKSTEP, lab.path("program")).unwrap();
+    let line =
+        format!("submit slurm quick.toml --data data --run run {ENDLESS} --nodes 4 --ranks 1 --set checkpoint.every=0");
+    let mut job = Job::of(&lab, Command::new(lab.path("program")).args(line.split_whitespace()));
+    job.then(&["samples/s"]);
+    let config = lab.read("quick.toml");
+    ["program", "quick.toml"].into_iter().for_each(|name| lab.write(name, "rebuilt"));
+
+    lab.call("srun -p urgent -w n2 --gpus-per-node=8 true");
+    job.then(&["saved step", "stopped at step", "resuming", "samples/s"]);
+    lab.call(&format!("scancel {}", job.id));
+    job.ends("CANCELLED", 1);
+    job.then(&["saved step", "stopped at step"]);
+    lab.write("quick.toml", config);
+    assert_eq!(lab.status("run")["step"], lab.status("run")["checkpoint_step"]);
+    lab.assert_undisturbed("run", "");
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn two_jobs_share_nodes_and_awkward_names_stay_text() {
+    let lab = Lab::new();
+    let jobs = [AWKWARD, "run"].map(|run| {
+        let line = "submit slurm quick.toml --data data --nodes 4 --gpus-per-node 2 --run";
+        Job::of(&lab, Command::new(LOCKSTEP).args(line.split(' ')).arg(run).env("MASTER_PORT", "29500"))
+    });
+    jobs.iter().for_each(|job| job.ends("COMPLETED", 0));
+    std::fs::rename(lab.path(AWKWARD), lab.path("awkward")).unwrap();
+    lab.assert_same("awkward", "run");
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn bad_input_is_never_queued_and_never_requeued() {
+    let lab = Lab::new();
+    lab.run("submit slurm quick.toml --data nowhere --run run --nodes 1").failed(2, &["no dataset"]);
+    lab.run("submit slurm quick.toml --data data --run run --nodes 1 --partition none")
+        .failed(2, &["sbatch", "partition"]);
+    assert!(lab.names("lockstep-jobs").is_empty());
+
+    // A path may not hold a line break, which must reach the program as text for it to say so.
+    let line = "submit slurm quick.toml --data data --nodes 4 --gpus-per-node 1 --dry-run --run";
+    let script =
+        lab.spawn(Command::new(LOCKSTEP).args(line.split(' ')).arg("a\r\ntouch injected\n")).finish().exited(0);
+    lab.write("job.sh", script.stdout);
+    let job = Job::of(&lab, Command::new("sbatch").args(["--parsable", "job.sh"]));
+    job.ends("FAILED", 0);
+    assert_eq!((job.field("ExitCode"), job.log().matches("error: cannot use the folder").count()), ("2:0".into(), 1));
+    assert!(job.log().contains("/a\r\ntouch injected\n") && !lab.path("injected").exists());
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn a_node_that_keeps_failing_is_left_out() {
+    let lab = Lab::new();
+    let flags = "--nodes 2 --gpus-per-node 1 --set checkpoint.every=0 --set recovery.max_restarts=2";
+    let mut job = Job::submit(&lab, &format!("--data data --run run {ENDLESS} {flags}"));
+    for news in ["restarting", "restarting", "gave up after 2 restarts"] {
+        job.then(&["samples/s"]);
+        kill_process(job.ranks_on("n2")[0], Signal::KILL).unwrap();
+        job.then(&["rank 1 on n2 ended", news]);
+    }
+    job.then(&["requeueing job", "without n2", "samples/s"]);
+    assert_eq!((job.field("ExcNodeList"), job.field("NodeList")), ("n2".into(), "n[1,3]".into()));
+    lab.call(&format!("scancel {}", job.id));
+    job.ends("CANCELLED", 1);
+    lab.assert_undisturbed("run", "");
+}

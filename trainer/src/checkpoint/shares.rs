@@ -1,0 +1,86 @@
+//! From each rank's files to a checkpoint, if the ranks agree on the weights.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Checkpoint, File, Progress, sha256};
+
+/// One rank's files of a checkpoint.
+#[derive(Serialize, Deserialize)]
+pub struct Share {
+    pub(super) progress: Progress,
+    /// The CRC-32 of this rank's copy of all weights.
+    pub(super) replica: u32,
+    pub(super) files: Vec<File>,
+}
+
+/// The checkpoints that some ranks are still uploading.
+pub struct Shares {
+    ranks: usize,
+    by_step: BTreeMap<u64, BTreeMap<usize, Share>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Divergence {
+    pub step: u64,
+    /// Those that disagree with the majority, or all if there is none.
+    pub ranks: Vec<usize>,
+}
+
+impl Shares {
+    pub fn new(ranks: usize) -> Shares {
+        Shares { ranks, by_step: BTreeMap::new() }
+    }
+
+    /// Returns a checkpoint once its last share has come.
+    pub fn add(&mut self, rank: usize, share: Share) -> Result<Option<Checkpoint>, Divergence> {
+        self.by_step.entry(share.progress.step).or_default().insert(rank, share);
+        let Some(oldest) = self.by_step.first_entry().filter(|shares| shares.get().len() == self.ranks) else {
+            return Ok(None);
+        };
+        let (step, shares) = oldest.remove_entry();
+        let outvoted = |share: &Share| 2 * shares.values().filter(|s| s.replica == share.replica).count() <= self.ranks;
+        let ranks: Vec<_> = shares.iter().filter(|(_, share)| outvoted(share)).map(|(&rank, _)| rank).collect();
+        if ranks.is_empty() {
+            Ok(Some(assemble(shares.into_values().collect())))
+        } else {
+            Err(Divergence { step, ranks })
+        }
+    }
+}
+
+fn assemble(shares: Vec<Share>) -> Checkpoint {
+    let progress = shares[0].progress.clone();
+    let mut files: Vec<File> = shares.into_iter().flat_map(|share| share.files).collect();
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    let entries = files.iter().flat_map(|file| &file.tensors);
+    let hashes: BTreeMap<_, _> = entries.filter_map(|entry| Some((&entry.name, entry.sha256.as_ref()?))).collect();
+    let lines: String = hashes.into_iter().map(|(name, hash)| format!("{name} {hash}\n")).collect();
+    Checkpoint { progress, weights_digest: sha256(lines.as_bytes()), files }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(replicas: &[u32]) -> Result<bool, Vec<usize>> {
+        let mut shares = Shares::new(replicas.len());
+        let share = |replica| Share { progress: Progress::default(), replica, files: Vec::new() };
+        let last =
+            replicas.iter().enumerate().map(|(rank, &replica)| shares.add(rank, share(replica))).reduce(|a, b| {
+                assert!(matches!(a, Ok(None)));
+                b
+            });
+        last.unwrap().map(|checkpoint| checkpoint.is_some()).map_err(|divergence| divergence.ranks)
+    }
+
+    #[test]
+    fn the_ranks_that_disagree_with_the_majority_are_named() {
+        assert_eq!(verdict(&[7]), Ok(true));
+        assert_eq!(verdict(&[7, 7, 7]), Ok(true));
+        assert_eq!(verdict(&[8, 7, 7]), Err(vec![0]));
+        assert_eq!(verdict(&[7, 8, 7, 9, 7]), Err(vec![1, 3]));
+        assert_eq!(verdict(&[7, 8]), Err(vec![0, 1]));
+    }
+}

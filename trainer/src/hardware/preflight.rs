@@ -1,0 +1,43 @@
+//! A look at the allocation before the first step.
+
+use std::time::Instant;
+
+use burn::tensor::{Device, Tensor};
+use lockstep_models::values;
+
+use crate::replica::cut;
+use crate::{Job, Link, Result, Seat};
+
+/// Values in the gathered tensor. On CPUs, where many ranks may share a core, it is small so as not to delay the start.
+const VALUES_ON_GPUS: usize = 32 << 20;
+const VALUES_ON_CPUS: usize = 256 << 10;
+
+/// Lines for the log. All ranks must call this together.
+pub fn preflight(job: &Job, seat: &Seat, link: &Link, device: &Device) -> Result<Vec<String>> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let cpus = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap_or("unknown").trim();
+    let gpu = seat.gpu().map_or("no GPU".into(), |gpu| format!("GPU {gpu}{}", described(gpu)));
+    let mut lines = vec![format!("{gpu}, CPUs {cpus}")];
+    if link.ranks > 1 {
+        let each = if seat.gpu().is_some() { VALUES_ON_GPUS } else { VALUES_ON_CPUS }.div_ceil(link.ranks);
+        let gather = || -> Result<f64> {
+            let (mine, began) = (Tensor::zeros([each], device), Instant::now());
+            values(cut(&link.all_gather(Some(mine), vec![each; link.ranks]).wait()?, 0..1));
+            Ok(began.elapsed().as_secs_f64())
+        };
+        // The first sets up the connections.
+        let (_, seconds) = (gather()?, gather()?);
+        let rate = (each * (link.ranks - 1) * size_of::<f32>()) as f64 / seconds / 1e9;
+        let route = match (seat.gpu(), job.over_mpi) {
+            (Some(_), _) => "NCCL",
+            (None, true) => "MPI",
+            (None, false) => "TCP",
+        };
+        lines.extend((seat.rank == 0).then(|| format!("an all-gather over {route} brings it {rate:.3} GB/s")));
+    }
+    Ok(lines)
+}
+
+fn described(gpu: usize) -> String {
+    super::gpu_model(gpu).map_or(String::new(), |(name, bytes)| format!(" ({name}, {} GiB)", bytes >> 30))
+}

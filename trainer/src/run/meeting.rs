@@ -1,0 +1,69 @@
+//! The run is where a job's supervisors learn of one another. Only those who may write it can show a key there.
+
+use lockstep_dataset::Store;
+use serde::{Deserialize, Serialize};
+
+use super::attempt::{self, Attempt, State};
+use super::lease::in_use;
+use crate::Result;
+
+pub(super) const FOLDER: &str = "rendezvous";
+
+/// Where the supervisor that holds the run waits for the others.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rendezvous {
+    /// Tells this job's processes from another's.
+    pub job: String,
+    /// To try in order.
+    pub hosts: Vec<String>,
+    pub port: u16,
+    pub public_key: String,
+}
+
+pub enum Sighting {
+    Nobody,
+    Leader(Rendezvous),
+    /// A job of this name has done all that it was asked to.
+    Done,
+}
+
+#[derive(Clone)]
+pub struct Meeting {
+    store: Store,
+    last_step: u64,
+    seen: Option<Attempt>,
+}
+
+impl Meeting {
+    pub(super) fn new(store: &Store, last_step: u64) -> Meeting {
+        Meeting { store: store.clone(), last_step, seen: None }
+    }
+
+    /// Fails once it has seen that another job is writing the run.
+    pub fn look_for(&mut self, job: &str) -> Result<Sighting> {
+        let Some(newest) = Attempt::read(&self.store, attempt::newest(&self.store)?)? else {
+            return Ok(Sighting::Nobody);
+        };
+        let earlier = self.seen.replace(newest.clone());
+        let beats = earlier.is_some_and(|earlier| earlier.process == newest.process && earlier != newest);
+        match (newest.state, newest.rendezvous.filter(|rendezvous| rendezvous.job == job)) {
+            (State::Running, Some(rendezvous)) => Ok(Sighting::Leader(rendezvous)),
+            (State::Running, None) if beats => Err(in_use(&self.store, &newest.process)),
+            (State::Finished | State::Stopped, Some(_)) if newest.step >= self.last_step => Ok(Sighting::Done),
+            _ => Ok(Sighting::Nobody),
+        }
+    }
+
+    /// Shows `public_key` while `knock` runs.
+    pub fn vouching_for<T>(&self, public_key: &str, knock: impl FnOnce() -> T) -> Result<T> {
+        let key = format!("{FOLDER}/{public_key}");
+        self.store.put(&key, Default::default())?;
+        let outcome = knock();
+        self.store.delete(&key)?;
+        Ok(outcome)
+    }
+
+    pub fn is_vouched_for(&self, public_key: &str) -> bool {
+        self.store.get(&format!("{FOLDER}/{public_key}")).is_ok_and(|found| found.is_some())
+    }
+}
