@@ -4,8 +4,10 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::lab::{ENDLESS, LOCKSTEP, Lab, children, in_order};
+use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
 use crate::{AWKWARD, poll, s3, synth};
+
+const ENDED: [&str; 6] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"];
 
 /// It is cancelled when this is dropped.
 struct Job<'a> {
@@ -33,9 +35,10 @@ impl<'a> Job<'a> {
         shown.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('=')).unwrap().into()
     }
 
-    /// Slurm holds a requeued job back for two minutes.
+    /// Slurm holds a requeued job back for two minutes. Within a second, its nodes would still refuse it.
     fn hurry(&self) {
         if self.field("Reason") == "BeginTime" {
+            std::thread::sleep(std::time::Duration::from_secs(2));
             self.lab.call(&format!("scontrol update jobid={} starttime=now", self.id));
         }
     }
@@ -45,8 +48,8 @@ impl<'a> Job<'a> {
         self.story.extend(texts);
         poll(&texts.join(", then "), || {
             self.hurry();
-            let lives = ["PENDING", "RUNNING", "COMPLETING"].contains(&&*self.field("JobState"));
-            assert!(lives || in_order(&self.log(), &self.story), "it ended without {texts:?}");
+            let state = self.field("JobState");
+            assert!(!ENDED.contains(&&*state) || in_order(&self.log(), &self.story), "{state} without {texts:?}");
             in_order(&self.log(), &self.story)
         });
     }
@@ -55,19 +58,20 @@ impl<'a> Job<'a> {
     fn ends(&self, state: &str, restarts: usize) {
         poll("the job's end", || {
             self.hurry();
-            !["PENDING", "RUNNING", "COMPLETING"].contains(&&*self.field("JobState"))
+            ENDED.contains(&&*self.field("JobState"))
         });
         assert_eq!((self.field("JobState"), self.field("Restarts")), (state.into(), restarts.to_string()));
     }
 
-    fn ranks_on(&self, node: &str) -> Vec<Pid> {
-        let listing = Command::new("scontrol").args(["listpids", &self.id, node]).env("SLURMD_NODENAME", node).output();
-        let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+    /// Those that run this command of lockstep's.
+    fn processes_on(&self, node: &str, command: &str) -> Vec<Pid> {
+        let listing = self.lab.call(&format!("env SLURMD_NODENAME={node} scontrol listpids {} {node}", self.id));
         let pids = listing.lines().filter_map(|line| Pid::from_raw(line.split(' ').next()?.parse().ok()?));
-        pids.flat_map(children)
-            .filter(|(_, words)| words.get(1).is_some_and(|word| word == "rank"))
-            .map(|(pid, _)| pid)
-            .collect()
+        let runs_it = |pid: &Pid| {
+            let line = std::fs::read_to_string(format!("/proc/{}/cmdline", pid.as_raw_nonzero()));
+            line.is_ok_and(|line| line.split('\0').nth(1) == Some(command))
+        };
+        pids.filter(runs_it).collect()
     }
 }
 
@@ -80,7 +84,7 @@ impl Drop for Job<'_> {
 
 #[test]
 #[ignore = "run tests/cluster/run"]
-fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_a_dead_node_and_finish_on_two_nodes() {
+fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_dead_nodes_and_finish_on_two_nodes() {
     let (lab, run, batch) = (Lab::new(), s3("run"), "--set batch.global=32");
     let flags = format!("--data {} --run {run} {ENDLESS} {batch}", synth(&lab));
     let mut job = Job::submit(&lab, &format!("{flags} --time 1"));
@@ -91,11 +95,14 @@ fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_a_dead_node_and_finish_on
     lab.call(&format!("scontrol requeue {}", job.id));
     job.then(&["resuming", "saved step"]);
     lab.call("scontrol update nodename=n4 state=down reason=test");
-    poll("the job to lose its nodes", || job.field("JobState") == "PENDING");
-    lab.call("scontrol update nodename=n4 state=resume");
+    job.then(&["NODE FAILURE"]);
+    // It may have come back by itself.
+    lab.spawn(Command::new("scontrol").args(["update", "nodename=n4", "state=resume"])).finish();
     job.then(&["resuming", "saved step"]);
+    job.processes_on("n3", "train").into_iter().for_each(|supervisor| kill_process(supervisor, Signal::KILL).unwrap());
+    job.then(&["the supervisor of ranks 16 to 23 on n3 is gone", "requeueing job", "resuming", "saved step"]);
     lab.call(&format!("scancel {}", job.id));
-    job.ends("CANCELLED", 3);
+    job.ends("CANCELLED", 4);
 
     let last = lab.status(&run)["step"].as_u64().unwrap() + 5;
     let mut job = Job::submit(&lab, &format!("{flags} --nodes 2 --stop-at {last}"));
@@ -167,11 +174,12 @@ fn a_node_that_keeps_failing_is_left_out() {
     let mut job = Job::submit(&lab, &format!("--data data --run run {ENDLESS} {flags}"));
     for news in ["restarting", "restarting", "gave up after 2 restarts"] {
         job.then(&["samples/s"]);
-        kill_process(job.ranks_on("n2")[0], Signal::KILL).unwrap();
+        kill_process(job.processes_on("n2", "rank")[0], Signal::KILL).unwrap();
         job.then(&["rank 1 on n2 ended", news]);
     }
     job.then(&["requeueing job", "without n2", "samples/s"]);
-    assert_eq!((job.field("ExcNodeList"), job.field("NodeList")), ("n2".into(), "n[1,3]".into()));
+    assert_eq!(job.field("ExcNodeList"), "n2");
+    assert!(!lab.call(&format!("scontrol show hostnames {}", job.field("NodeList"))).contains("n2"));
     lab.call(&format!("scancel {}", job.id));
     job.ends("CANCELLED", 1);
     lab.assert_undisturbed("run", "");

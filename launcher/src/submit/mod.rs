@@ -104,7 +104,10 @@ fn call(command: &mut Command, input: &str) -> Result<String> {
     let output = child.wait_with_output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     if !output.status.success() {
-        return Err(bad_input(format!("{program} refused the job: {}", complaint.trim())));
+        return Err(bad_input(format!(
+            "{program} refused the job: {}",
+            complaint.trim().replace(&format!("{program}: error: "), "")
+        )));
     }
     complaint.lines().for_each(|line| tracing::warn!("{line}"));
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())

@@ -43,7 +43,7 @@ impl Plan<'_> {
 
     fn memory(&self) -> Result<String> {
         let needed = peak_bytes(&self.job.config, self.job.ranks()) as f64 / GIB;
-        let estimate = format!("about {needed:.1} GiB for each rank");
+        let estimate = format!("about {needed:.2} GiB for each rank");
         let Some((name, bytes)) = (self.job.hardware.gpus > 0).then(|| gpu_model(0)).flatten() else {
             return Ok(estimate);
         };
