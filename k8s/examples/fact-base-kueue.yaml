@@ -11,7 +11,7 @@ data:
     checkpoint.every = 1000
     checkpoint.keep_every = 0
     checkpoint.keep_last = 3
-    collective.bucket_mb = 32.0
+    collective.bucket_mb = 32
     collective.timeout_seconds = 900
     deterministic = true
     device = "auto"
@@ -21,14 +21,14 @@ data:
     model.heads = 16
     model.layers = 12
     optimizer.betas = [0.9,0.999]
-    optimizer.clip_norm = 1.0
+    optimizer.clip_norm = 1
     optimizer.eps = 1e-8
     optimizer.final_lr_ratio = 0.1
     optimizer.force_lr_ratio = 0.3
     optimizer.lr = 0.0003
     optimizer.max_skips = 100
     optimizer.revive_every = 200
-    optimizer.skip_grad_norm = 20.0
+    optimizer.skip_grad_norm = 20
     optimizer.warmup_steps = 2000
     optimizer.weight_decay = 0.01
     precision = "auto"
@@ -93,7 +93,10 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 60}
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: lockstep
           image: "lockstep:0.1.0"
@@ -112,10 +115,14 @@ spec:
             - {name: MASTER_PORT, value: "29400"}
             - {name: LOCKSTEP_HEALTH_PORT, value: "29401"}
             - {name: LOCKSTEP_OUTCOME, value: /dev/termination-log}
+            - {name: LOCKSTEP_GPUS, value: "8"}
+            - name: LOCKSTEP_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: LOCKSTEP_JOB
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
             - name: LOCKSTEP_SECRET
               valueFrom: {secretKeyRef: {name: "fact-base-kueue", key: secret, optional: true}}
+            - {name: "LOCKSTEP_STORE_PATIENCE", value: "600"}
           resources:
             requests:
               cpu: 8

@@ -40,6 +40,8 @@ pub struct Placement {
     pub leader_host: Option<String>,
     /// 0 lets the system choose.
     pub port: u16,
+    /// What a job file has asked the scheduler for.
+    pub promised_gpus: Option<usize>,
     pub allocated_gpus: Option<usize>,
     pub allocated_cpus: Option<usize>,
 }
@@ -112,8 +114,9 @@ impl Placement {
             local_index: env.number(local_name)?,
             on_one_machine: count == 1 || leader_host.as_deref().is_some_and(is_loopback),
             job: env.joined(&["LOCKSTEP_JOB", "TORCHELASTIC_RUN_ID", "MASTER_PORT"]),
-            node: env.text("SLURMD_NODENAME").unwrap_or(alone.node.clone()),
+            node: env.text("LOCKSTEP_NODE").or(env.text("SLURMD_NODENAME")).unwrap_or(alone.node.clone()),
             leader_host,
+            promised_gpus: env.number("LOCKSTEP_GPUS")?.filter(|&gpus| gpus > 0),
             // torchrun's own store listens at MASTER_PORT.
             port: env.number("MASTER_PORT")?.filter(|_| !env.has(&["TORCHELASTIC_RUN_ID"])).unwrap_or(0),
             ..alone

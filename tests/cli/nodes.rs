@@ -26,7 +26,7 @@ fn unequal_nodes_in_any_order_agree_with_one_rank() {
     let start = |(index, ranks)| {
         node(&lab, index, 3, &format!("--ranks {ranks}"), &[("SLURMD_NODENAME", &format!("n{index}"))])
     };
-    let [_, _, leader] = [(2, 1), (1, 2), (0, 2)].map(start).map(|node| node.finish().exited(0));
+    let [_, _, leader] = [(2, 1), (1, 1), (0, 3)].map(start).map(|node| node.finish().exited(0));
     leader.says_once(&["5 CPU ranks on 3 nodes", "rank 4 on n2: no GPU, CPUs ", "an all-gather over TCP"]);
     lab.train("whole", "");
     lab.assert_same("whole", "run");

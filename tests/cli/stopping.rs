@@ -46,6 +46,15 @@ fn a_signal_during_start_up_exits_75() {
 }
 
 #[test]
+fn a_signal_during_a_long_first_step_does_not_wait_for_it() {
+    let lab = Lab::new();
+    lab.train("run", "--stop-at 1");
+    let mut job = lab.start(&train("run", "--set batch.global=65536 --accept-changes --set recovery.grace_seconds=20"));
+    job.wait_for("resuming from step 1");
+    job.stop().says_once(&["stopped at step 1"]);
+}
+
+#[test]
 fn no_rank_outlives_its_supervisor_even_a_frozen_one() {
     let lab = Lab::new();
     let mut job = lab.start(&train("run", LONG));

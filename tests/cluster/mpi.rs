@@ -34,13 +34,13 @@ fn under_mpirun_a_signal_saves_and_a_killed_rank_is_restarted() {
     job.finish().exited(75);
     assert_eq!(lab.status("run")["step"], lab.status("run")["checkpoint_step"]);
 
-    let mut job = start(&lab, "mpirun -n 8", ENDLESS);
+    let flags = format!("{ENDLESS} --stop-at {}", lab.status("run")["step"].as_u64().unwrap() + 40);
+    let mut job = start(&lab, "mpirun --mca orte_allowed_exit_without_sync 1 -n 8", &flags);
     job.wait_for("saved step");
     let mut ranks = children(job.id()).into_iter().flat_map(|(supervisor, _)| children(supervisor));
     kill_process(ranks.find(|(_, arguments)| arguments[2] == "5").unwrap().0, Signal::KILL).unwrap();
     job.wait_for_all(&["rank 5 on", "SIGKILL", "resuming", "saved step"]);
-    job.signal(Signal::USR1);
-    job.finish().exited(75);
+    job.finish().exited(0);
     lab.assert_undisturbed("run", "");
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
-use crate::{AWKWARD, poll, s3, synth};
+use crate::{AWKWARD, poll, s3, synth, testbed};
 
 const ENDED: [&str; 6] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"];
 
@@ -164,6 +164,26 @@ fn bad_input_is_never_queued_and_never_requeued() {
     job.ends("FAILED", 0);
     assert_eq!((job.field("ExitCode"), job.log().matches("error: cannot use the folder").count()), ("2:0".into(), 1));
     assert!(job.log().contains("/a\r\ntouch injected\n") && !lab.path("injected").exists());
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn a_job_that_starts_in_an_outage_waits_and_one_that_saves_is_requeued_however_often_its_leader_dies() {
+    let (lab, run) = (Lab::new(), s3("run"));
+    let mut job = Job::submit(&lab, &format!("--data data --run {run} {ENDLESS} --nodes 2 --ranks 1 --sbatch=--hold"));
+    testbed(&lab, "minio.sh", &["stop"]);
+    lab.call(&format!("scontrol release {}", job.id));
+    job.then(&["trying again"]);
+    testbed(&lab, "minio.sh", &["start"]);
+    for _ in 0..3 {
+        job.then(&["samples/s", "saved step"]);
+        kill_process(job.processes_on(&job.field("BatchHost"), "train")[0], Signal::KILL).unwrap();
+        job.then(&["requeueing job"]);
+    }
+    job.then(&["resuming", "saved step"]);
+    lab.call(&format!("scancel {}", job.id));
+    job.ends("CANCELLED", 3);
+    lab.assert_undisturbed(&run, "");
 }
 
 #[test]

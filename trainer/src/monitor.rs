@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use lockstep_dataset::{Dataset, HeldOutEpisode, Store};
 use lockstep_models::Weights;
@@ -14,6 +15,7 @@ use crate::{Config, Event, Metrics, Result, Supervisor};
 
 /// If the store or the encoder falls further behind than this, the oldest videos are dropped.
 const MAX_WAITING: usize = 16;
+const AFTER_STOP: Duration = Duration::from_secs(10);
 
 pub struct Monitor {
     every: u64,
@@ -73,10 +75,18 @@ impl Monitor {
         metrics
     }
 
-    /// Waits for the videos that are still being made.
-    pub fn finish(self) {
+    /// Waits for the videos that are still being made, but only briefly once the job is told to stop.
+    pub fn finish(self, supervisor: &dyn Supervisor) {
         drop(self.shots);
-        self.filming.join().ok();
+        let mut unhurried = Instant::now();
+        while !self.filming.is_finished() {
+            if !supervisor.wants_to_stop() {
+                unhurried = Instant::now();
+            } else if unhurried.elapsed() > AFTER_STOP {
+                return tracing::warn!("the last video is not waited for");
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }
 

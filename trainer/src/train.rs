@@ -98,7 +98,7 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
     // A rank that closed its link now could take along values that are still on their way.
     supervisor.meet(String::new())?;
     saver.finish();
-    monitor.into_iter().for_each(Monitor::finish);
+    monitor.into_iter().for_each(|monitor| monitor.finish(&*supervisor));
     leave();
     Ok(())
 }

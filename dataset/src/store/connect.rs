@@ -35,7 +35,9 @@ pub(super) fn connect(url: &str, variables: &Variables) -> Result<Connection> {
     };
     let seconds = variables.get(PATIENCE_VARIABLE).map_or(Ok(DEFAULT_PATIENCE_SECONDS), |text| text.parse());
     let seconds = seconds.map_err(|_| Error::Invalid(format!("{PATIENCE_VARIABLE} must be whole seconds")))?;
-    Ok(Connection { objects, prefix, place, patience: Duration::from_secs(seconds), answered: false.into() })
+    // Whoever asks for patience vouches for the endpoint.
+    let answered = variables.contains_key(PATIENCE_VARIABLE).into();
+    Ok(Connection { objects, prefix, place, patience: Duration::from_secs(seconds), answered })
 }
 
 fn folder(path: &std::path::Path) -> Result<Parts> {

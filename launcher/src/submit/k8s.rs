@@ -75,6 +75,9 @@ fn manifests(arguments: &K8s, job: &Job, volumes: &[Volume]) -> Result<String> {
         }
         env.push((name, unexpanded(value)));
     }
+    if env.iter().all(|(name, _)| *name != "LOCKSTEP_STORE_PATIENCE") {
+        env.push(("LOCKSTEP_STORE_PATIENCE", "600".into()));
+    }
     let Job { name, nodes, gpus_per_node, .. } = job;
     let values = context! {
         name, nodes, gpus_per_node, namespace, queue, credentials, service_account, volumes, env,

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use lockstep_trainer::{Job, Plan, State};
+use lockstep_trainer::{Fault, Job, Plan, State};
 
 use super::budget::Budget;
 use super::display::Display;
@@ -66,7 +66,6 @@ impl Leader<'_> {
         while self.gather(is_first, setback.as_deref())? {
             let Ending { reached, advanced, failure } = self.round(std::mem::take(&mut is_first))?;
             if advanced {
-                self.outcome.advanced = true;
                 budget.refill();
             }
             let (state, cause) = match failure {
@@ -76,20 +75,34 @@ impl Leader<'_> {
                 None => (State::Stopped, "a node was stopped, and is being replaced".to_owned()),
                 // Slurm's SIGTERM can reach a rank before the rank is ready for one.
                 Some(_) if self.team.stopping && reached.is_none() => return Ok(None),
-                Some(Failure { fault, .. }) if self.team.stopping => return Err(fault.into()),
                 Some(Failure { fault, node }) => {
-                    self.outcome.blamed.extend(node);
-                    let (restart, allowed) = (budget.spend(&fault)?, self.post.recovery.max_restarts);
-                    tracing::warn!("{fault}");
-                    tracing::info!("restarting all ranks from the last checkpoint ({restart} of {allowed})");
+                    node.into_iter().for_each(|node| self.outcome.blame(node));
+                    if self.team.stopping {
+                        return Err(fault.into());
+                    }
+                    self.announce_restart(&fault, budget.spend(&fault)?);
                     (State::Failed, fault.message)
                 }
             };
             setback = (state == State::Failed).then(|| cause.clone());
             self.reopen(state, cause)?;
         }
-        // After a fault, steps have been lost, which exit code 75 would deny.
-        setback.map_or(Ok(None), |cause| bail!("{cause}\nthe job was stopped before it had recovered"))
+        Ok(None)
+    }
+
+    fn announce_restart(&self, fault: &Fault, number: usize) {
+        tracing::warn!("{fault}");
+        tracing::info!(
+            "restarting all ranks from the last checkpoint ({number} of {})",
+            self.post.recovery.max_restarts
+        );
+        let is_excused = std::env::var_os("OMPI_MCA_orte_allowed_exit_without_sync").is_some();
+        if self.job.over_mpi && self.post.placement.starter == Starter::Mpirun && !is_excused {
+            tracing::warn!(
+                "the old ranks could not finalise MPI, so mpirun will exit 1 even if the run finishes; \
+                 `--mca orte_allowed_exit_without_sync 1` prevents that"
+            );
+        }
     }
 
     /// Waits until every supervisor is there. Returns false after a signal.
@@ -127,7 +140,8 @@ impl Leader<'_> {
         if is_first {
             tracing::info!("{job}");
         }
-        Round::start(job, nodes, &mut self.team, &self.recorder, Display::new(self.console, job), self.trace).watch()
+        Round::start(job, nodes, &mut self.team, &self.recorder, Display::new(self.console, job), self.trace)
+            .watch(self.outcome)
     }
 
     /// Waits until all that the last ranks left is in the store, however long the store is away.

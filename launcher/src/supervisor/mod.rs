@@ -19,14 +19,14 @@ mod watchdog;
 use std::time::Duration;
 
 use anyhow::Result;
-use lockstep_trainer::{Hardware, RecoveryConfig, Request};
+use lockstep_trainer::{Config, Hardware, RecoveryConfig, Request};
 
 use crate::cli::Train;
 use crate::console::Console;
 use crate::drill::Trace;
 use crate::placement::{Placement, Starter};
 use crate::protocol::Hello;
-use outcome::Outcome;
+use outcome::{Outcome, Unfit};
 use signals::Signals;
 
 /// A follower leaves the leader this long to report bad input that both have found.
@@ -80,9 +80,11 @@ fn supervise(
         };
         let request = request().map_err(refuse)?;
         let config = request.config.resolve().map_err(refuse)?;
+        check_gpus(&placement, &config)?;
         let hardware = Hardware::choose(&config).map_err(refuse)?;
         let ranks = ranks.unwrap_or(placement.default_ranks(hardware));
-        let plan = request.plan(Some(hardware), ranks.saturating_mul(placement.count)).map_err(refuse)?;
+        // The others have at least one rank each. The leader checks the real total once they have met.
+        let plan = request.plan(Some(hardware), ranks + placement.count - 1).map_err(refuse)?;
         let post = Post { placement: placement.clone(), hardware, ranks, recovery: config.recovery };
         match placement.index {
             0 => leader::lead(plan, post, &signals, trace, console, &mut outcome),
@@ -91,6 +93,16 @@ fn supervise(
     });
     outcome.record(&ended);
     ended
+}
+
+/// Without this, a node whose driver has failed would train on its CPUs, or put two ranks on one GPU.
+fn check_gpus(placement: &Placement, config: &Config) -> Result<()> {
+    let Some(expected) = placement.promised_gpus.filter(|_| config.may_use_gpu()) else { return Ok(()) };
+    let (node, visible) = (placement.node.clone(), Hardware::best().gpus);
+    if !cfg!(feature = "cuda") && placement.index == 0 {
+        tracing::warn!("this lockstep was built without `--features cuda`, so it leaves the GPUs idle");
+    }
+    if cfg!(feature = "cuda") && visible < expected { Err(Unfit { node, visible, expected }.into()) } else { Ok(()) }
 }
 
 impl Post {

@@ -8,31 +8,61 @@ use anyhow::Result;
 use crate::exit;
 use crate::placement::Placement;
 
+/// This machine cannot do its part, although another could.
+#[derive(Debug, thiserror::Error)]
+#[error("{node} shows {visible} of the {expected} GPUs that it was given; see nvidia-smi there")]
+pub struct Unfit {
+    pub node: String,
+    pub visible: usize,
+    pub expected: usize,
+}
+
+/// It is written as it changes, so that what is known outlives a supervisor that is killed.
 pub struct Outcome {
     file: Option<PathBuf>,
-    /// Whether a new checkpoint was made.
-    pub advanced: bool,
+    advanced: bool,
     /// The node of each fault that had one.
-    pub blamed: Vec<String>,
+    blamed: Vec<String>,
 }
 
 impl Outcome {
     pub fn new(placement: &Placement) -> Outcome {
+        let file = std::env::var_os("LOCKSTEP_OUTCOME").map(PathBuf::from);
         let has_own_file = placement.index == 0 || placement.is_replaced();
-        let file = std::env::var_os("LOCKSTEP_OUTCOME").filter(|_| has_own_file).map(PathBuf::from);
+        let file =
+            file.map(|file| if has_own_file { file } else { file.with_added_extension(placement.index.to_string()) });
         Outcome { file, advanced: false, blamed: Vec::new() }
+    }
+
+    /// A new checkpoint has been made.
+    pub fn advance(&mut self) {
+        if !std::mem::replace(&mut self.advanced, true) {
+            self.write("");
+        }
+    }
+
+    pub fn blame(&mut self, node: String) {
+        self.blamed.push(node);
+        self.write("");
     }
 
     /// Only the first call counts.
     pub fn record(&mut self, ended: &Result<u8>) {
-        let Some(file) = self.file.take() else { return };
-        let (code, lasting, cause) = match ended {
-            Ok(code) => (*code, false, String::new()),
-            Err(error) => (exit::code(error), exit::is_lasting(error), format!("{error:#}").replace('\n', " ")),
-        };
-        let (advanced, blamed) = (self.advanced, self.blamed.join(" "));
-        let text = format!("exit={code}\nlasting={lasting}\nadvanced={advanced}\nblamed={blamed}\ncause={cause}\n");
-        if let Err(error) = std::fs::write(&file, text) {
+        self.write(&match ended {
+            Ok(code) => format!("exit={code}\n"),
+            Err(error) => {
+                let (code, lasting) = (exit::code(error), exit::is_lasting(error));
+                let unfit = error.downcast_ref().map_or("", |unfit: &Unfit| &unfit.node);
+                let cause = format!("{error:#}").replace('\n', " ");
+                format!("exit={code}\nlasting={lasting}\nunfit={unfit}\ncause={cause}\n")
+            }
+        });
+        self.file = None;
+    }
+
+    fn write(&self, ending: &str) {
+        let text = format!("{ending}advanced={}\nblamed={}\n", self.advanced, self.blamed.join(" "));
+        if let Some((file, Err(error))) = self.file.as_ref().map(|file| (file, std::fs::write(file, text))) {
             tracing::warn!("cannot write {}: {error}", file.display());
         }
     }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use lockstep_trainer::{Activity, Divergence, Event, Fault, Job, Shares};
 
 use super::display::Display;
+use super::outcome::Outcome;
 use super::output::Output;
 use super::recorder::{Entry, Recorder};
 use super::team::{Happening, Team};
@@ -37,6 +38,7 @@ pub struct Round<'a> {
     /// Ranks that have said why they fail, so that their end is no news.
     explained: Vec<usize>,
     signalled: bool,
+    has_stepped: bool,
     ending: Ending,
 }
 
@@ -73,13 +75,14 @@ impl<'a> Round<'a> {
             running: ranks,
             explained: Vec::new(),
             signalled: false,
+            has_stepped: false,
             ending: Ending::default(),
         }
     }
 
     /// No rank is left on this machine afterwards.
-    pub fn watch(mut self) -> Result<Ending> {
-        let failure = self.first_cause();
+    pub fn watch(mut self, outcome: &mut Outcome) -> Result<Ending> {
+        let failure = self.first_cause(outcome);
         if matches!(failure, Ok(Some(_))) {
             self.trace.tell(Moment::Fault);
         }
@@ -87,14 +90,18 @@ impl<'a> Round<'a> {
         Ok(Ending { failure: failure?, ..self.ending })
     }
 
-    fn first_cause(&mut self) -> Result<Option<Failure>> {
+    fn first_cause(&mut self, outcome: &mut Outcome) -> Result<Option<Failure>> {
         let (mut complaint, mut clock): (Option<(Instant, Failure)>, _) = (None, Instant::now());
-        // Before the first step a signal finds nothing to save.
-        while self.running > 0 && !(self.signalled && self.ending.reached.is_none()) {
+        // Until a step is done, a signal finds nothing to save.
+        while self.running > 0 && (self.has_stepped || !self.signalled) {
             let happening = self.team.next()?;
             // Time in which this process was itself suspended does not count against the ranks.
             let passed = std::mem::replace(&mut clock, Instant::now()).elapsed().min(BEAT);
-            match self.take(happening).or_else(|| self.judge(passed)) {
+            let failure = self.take(happening).or_else(|| self.judge(passed));
+            if self.ending.advanced {
+                outcome.advance();
+            }
+            match failure {
                 Some(failure) if !failure.fault.knock_on => return Ok(Some(failure)),
                 Some(failure) => complaint = complaint.or(Some((clock, failure))),
                 None => {}
@@ -154,7 +161,7 @@ impl<'a> Round<'a> {
                 self.recorder.record(Entry::Started { step, ranks: self.nodes.len() });
             }
             Event::Stepped { step, metrics } => {
-                self.ending.reached = Some(step);
+                (self.ending.reached, self.has_stepped) = (Some(step), true);
                 self.trace.tell(Moment::Stepped(step));
                 self.recorder.record(Entry::Stepped { step, metrics });
             }

@@ -126,6 +126,10 @@ impl OptimizerConfig {
 }
 
 impl Config {
+    pub fn may_use_gpu(&self) -> bool {
+        self.device != DeviceChoice::Cpu
+    }
+
     pub fn needs_gpu(&self) -> bool {
         self.device == DeviceChoice::Cuda
     }

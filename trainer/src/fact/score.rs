@@ -45,7 +45,7 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
         return Err(Error::BadInput(format!("{url} has no checkpoint {which}")));
     };
 
-    let hardware = if config.needs_gpu() { Hardware::best() } else { Hardware::choose(config)? };
+    let hardware = if config.may_use_gpu() { Hardware::best() } else { Hardware { gpus: 0 } };
     hardware.check_libraries(1)?;
     let (family, device) = (FactFamily::new(config, &dataset), hardware.device(0));
     let parameters = family.model.parameters();
