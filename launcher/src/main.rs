@@ -48,7 +48,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Train { train, trace } => return supervisor::train(&train, trace, &console),
         Command::Demo { out } => return demo::run(&out, &console),
         Command::Check { train, size } => check::run(&train, size)?,
-        Command::Submit(scheduler) => submit::run(scheduler)?,
+        Command::Submit(scheduler) => submit::run(*scheduler)?,
         Command::Drill(arguments) => drill::run(&arguments)?,
         Command::Data(command) => data::run(command, &console)?,
         Command::Status { run, json } => runs::status(&run, json)?,

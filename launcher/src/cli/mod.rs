@@ -48,7 +48,7 @@ pub enum Command {
     },
     /// Check a job and hand it to a scheduler
     #[command(subcommand)]
-    Submit(Scheduler),
+    Submit(Box<Scheduler>),
     /// Train briefly on this machine under faults, and compare with an undisturbed run
     Drill(Drill),
     /// Show where a run stands
@@ -138,7 +138,7 @@ pub struct Eval {
     /// Where the run's dataset is now, if it has moved
     #[arg(long, value_name = "URL")]
     pub data: Option<String>,
-    /// Feed each chunk the touch of another moment, to see what the policy gets from touch
+    /// Feed each chunk the touch of another episode, to see what the policy gets from touch
     #[arg(long)]
     pub shuffle_touch: bool,
     #[arg(long)]
