@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lockstep_dataset::{Dataset, HORIZON, Progress, Sample};
+use lockstep_dataset::{Dataset, HORIZON, Progress, Random, Sample};
 use lockstep_models::Weights;
 use serde::Serialize;
 
@@ -59,18 +59,17 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
         progress(done as u64, episodes.len() as u64);
         let episode = dataset.held_out_episode(id, config.model.width)?;
         let starts: Vec<usize> = (0..(episode.frames() + 1).saturating_sub(HORIZON)).collect();
-        // The same moment of another episode: touch that is plausible, but of another object.
-        let next = episodes[(done + 1) % episodes.len()];
+        let (next, mut random) = (episodes[(done + 1) % episodes.len()], Random::new(0, id, 0, "shuffled touch"));
         let donor = options.shuffle_touch.then(|| dataset.held_out_episode(next, config.model.width)).transpose()?;
-        let shift = if next == id { episode.frames() / 2 } else { 0 };
-        let sample = |start: &usize| match &donor {
-            Some(donor) => {
-                Sample { touch: donor.sample((start + shift) % donor.frames()).touch, ..episode.sample(*start) }
-            }
+        let mut sample = |start: &usize| match &donor {
+            Some(donor) => Sample {
+                touch: donor.sample(random.below(donor.frames() as u64) as usize).touch,
+                ..episode.sample(*start)
+            },
             None => episode.sample(*start),
         };
         for starts in starts.chunks(CHUNKS_AT_ONCE) {
-            let forecast = family.forecast(&weights, &episode, &starts.iter().map(sample).collect::<Vec<_>>());
+            let forecast = family.forecast(&weights, &episode, &starts.iter().map(&mut sample).collect::<Vec<_>>());
             let errors = family.errors(&forecast, |value| value.clamp(-1.0, 1.0));
             sums.resize(errors.len(), ("", 0.0));
             for (sum, (key, error)) in sums.iter_mut().zip(errors) {
