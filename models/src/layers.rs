@@ -1,11 +1,21 @@
 //! Building blocks. Each works on the last dimension of its input.
 
-use burn::tensor::activation::silu;
-use burn::tensor::{Device, Tensor};
+use std::sync::Arc;
 
-use crate::ops::{self, cast, widen};
+use burn::tensor::activation::silu;
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::kernels::{Heads, Modulation, Pattern, Runs};
+use crate::ops::{self, rows};
 use crate::parameters::{Init, Param, Scope};
-use crate::{Weights, tensor};
+use crate::{Weights, tensor, widen};
+
+/// Applies `layer` to the vectors along the last dimension, and widens the result to f32.
+fn by_row<const D: usize>(x: Tensor<D>, layer: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<D> {
+    let (mut shape, y) = (x.dims(), layer(rows(x)));
+    shape[D - 1] = y.dims()[1];
+    widen(y).reshape(shape)
+}
 
 pub struct Linear {
     weight: Param<2>,
@@ -29,17 +39,21 @@ impl Linear {
 
     /// The result is f32.
     pub fn forward<const D: usize>(&self, w: &Weights, x: Tensor<D>) -> Tensor<D> {
-        widen(self.unwidened(w, x))
+        by_row(x, |x| self.unwidened(w, x))
     }
 
-    fn unwidened<const D: usize>(&self, w: &Weights, x: Tensor<D>) -> Tensor<D> {
-        ops::linear(x, w.get(self.weight), w.get(self.bias))
+    /// The result is in the type of the products.
+    pub fn with_gelu(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        ops::linear_gelu(x, w.get(self.weight), w.get(self.bias))
     }
 
-    /// Third number `index` of the outputs. Slicing the weights costs less than slicing the activations.
-    fn third(&self, w: &Weights, x: Tensor<3>, index: usize) -> Tensor<3> {
-        let len = self.bias.shape[0] / 3;
-        ops::linear(x, w.get(self.weight).narrow(0, index * len, len), w.get(self.bias).narrow(0, index * len, len))
+    /// The type of the products.
+    pub fn dtype(&self, w: &Weights) -> DType {
+        w.dtype(self.weight)
+    }
+
+    fn unwidened(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        ops::linear(x, w.get(self.weight), w.get(self.bias), 0)
     }
 }
 
@@ -55,7 +69,12 @@ impl Mlp {
     }
 
     pub fn forward<const D: usize>(&self, w: &Weights, x: Tensor<D>) -> Tensor<D> {
-        self.fc2.forward(w, ops::gelu(self.fc1.unwidened(w, x)))
+        by_row(x, |x| self.unwidened(w, x))
+    }
+
+    /// The result is in the type of the products.
+    pub fn unwidened(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        self.fc2.unwidened(w, self.fc1.with_gelu(w, x))
     }
 }
 
@@ -70,8 +89,10 @@ impl LayerNorm {
         Self { gain, bias: scope.plain("bias", [dim], Init::Constant(0.0)) }
     }
 
-    pub fn forward<const D: usize>(&self, w: &Weights, x: Tensor<D>) -> Tensor<D> {
-        ops::layer_norm(x) * w.get(self.gain).unsqueeze() + w.get(self.bias).unsqueeze()
+    pub fn forward(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        let table = Tensor::cat(vec![w.get(self.bias), w.get(self.gain)], 0).unsqueeze();
+        let runs = Runs::uniform(x.dims()[0]);
+        ops::norm(x, Modulation { table, part: 0, runs }, DType::F32)
     }
 }
 
@@ -85,40 +106,25 @@ impl TauEmbedding {
         Self(Mlp::new(scope, 2 * Self::RATES, dim, dim))
     }
 
-    /// From `[B, N]` to `[B, N, dim]`.
-    pub fn forward(&self, w: &Weights, tau: Tensor<2>) -> Tensor<3> {
+    /// From `[N]` to `[N, dim]`.
+    pub fn forward(&self, w: &Weights, tau: Tensor<1>) -> Tensor<2> {
         let rates = Self::rates(&tau.device());
-        let angle = tau.unsqueeze_dim(2) * rates;
-        let features = Tensor::cat(vec![angle.clone().cos(), angle.sin()], 2);
+        let angle = tau.unsqueeze_dim(1) * rates;
+        let features = Tensor::cat(vec![angle.clone().cos(), angle.sin()], 1);
         self.0.fc2.forward(w, silu(self.0.fc1.forward(w, features)))
     }
 
-    fn rates(device: &Device) -> Tensor<3> {
+    fn rates(device: &Device) -> Tensor<2> {
         let rate = |i| (1000.0 * 10000f64.powf(-(i as f64) / Self::RATES as f64)) as f32;
-        tensor((0..Self::RATES).map(rate).collect(), [1, 1, Self::RATES], device)
+        tensor((0..Self::RATES).map(rate).collect(), [1, Self::RATES], device)
     }
 }
 
-/// Multi-head attention with RMSNorm on each head's queries and keys.
+/// Multi-head attention with RMSNorm on each head's queries and keys. Its results are in the type of the products.
 pub struct Attention {
     qkv: Linear,
     out: Linear,
-    q_gain: Param<1>,
-    k_gain: Param<1>,
-    heads: usize,
-}
-
-/// Keys and values, each `[B, heads, tokens, head width]`.
-#[derive(Clone)]
-pub struct Keys {
-    k: Tensor<4>,
-    v: Tensor<4>,
-}
-
-impl Keys {
-    pub fn followed_by(self, other: Keys) -> Keys {
-        Keys { k: Tensor::cat(vec![self.k, other.k], 2), v: Tensor::cat(vec![self.v, other.v], 2) }
-    }
+    gains: [Param<1>; 2],
 }
 
 impl Attention {
@@ -126,30 +132,26 @@ impl Attention {
         Self {
             qkv: Linear::new(scope.child("qkv"), dim, 3 * dim),
             out: Linear::new(scope.child("out"), dim, dim),
-            q_gain: scope.plain("q_gain", [dim / heads], Init::Constant(1.0)),
-            k_gain: scope.plain("k_gain", [dim / heads], Init::Constant(1.0)),
-            heads,
+            gains: ["q_gain", "k_gain"].map(|name| scope.plain(name, [dim / heads], Init::Constant(1.0))),
         }
     }
 
-    /// What the tokens `x`, `[B, tokens, dim]`, offer to queries.
-    pub fn keys(&self, w: &Weights, x: Tensor<3>) -> Keys {
-        let v = self.split(self.qkv.third(w, x.clone(), 2));
-        let k = ops::rms_norm(self.split(self.qkv.third(w, x, 1))) * w.get(self.k_gain).unsqueeze();
-        Keys { k: cast(k, v.dtype()).swap_dims(1, 2), v: v.swap_dims(1, 2) }
+    pub fn dtype(&self, w: &Weights) -> DType {
+        self.qkv.dtype(w)
     }
 
-    /// `mask` is `[B or 1, 1, tokens, keys]`.
-    pub fn forward(&self, w: &Weights, x: Tensor<3>, keys: Keys, mask: Tensor<4>) -> Tensor<3> {
-        let shape = x.dims();
-        let gain = w.get(self.q_gain) * (self.q_gain.shape[0] as f32).powf(-0.5);
-        let q = ops::rms_norm(self.split(self.qkv.third(w, x, 0))) * gain.unsqueeze();
-        let mixed = ops::attention(cast(q, keys.v.dtype()).swap_dims(1, 2), keys.k, keys.v, mask);
-        self.out.forward(w, mixed.swap_dims(1, 2).reshape(shape))
+    /// The queries, keys and values of tokens that ask.
+    pub fn asking(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        self.qkv.unwidened(w, x)
     }
 
-    fn split(&self, x: Tensor<3>) -> Tensor<4> {
-        let [samples, tokens, dim] = x.dims();
-        x.reshape([samples, tokens, self.heads, dim / self.heads])
+    /// The keys and values of tokens that are only read.
+    pub fn memory(&self, w: &Weights, x: Tensor<2>) -> Tensor<2> {
+        ops::linear(x, w.get(self.qkv.weight), w.get(self.qkv.bias), self.out.bias.shape[0])
+    }
+
+    pub fn forward(&self, w: &Weights, own: Tensor<2>, memory: Option<Tensor<2>>, pattern: &Arc<Pattern>) -> Tensor<2> {
+        let heads = Heads { own, memory, gains: self.gains.map(|gain| w.get(gain)), pattern: pattern.clone() };
+        self.out.unwidened(w, ops::attention(heads))
     }
 }

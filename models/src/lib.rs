@@ -11,15 +11,21 @@
 //! ```
 
 pub mod fact;
+mod kernels;
 mod layers;
 mod ops;
+pub mod optimizer;
 mod parameters;
+mod rule;
 mod weights;
 
+#[cfg(feature = "cuda")]
+pub use kernels::gpu::cuda;
+pub use kernels::peak_flops as cpu_peak_flops;
 pub use parameters::{Init, Parameter};
 pub use weights::{GradientSink, Weights};
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 
 /// An f32 tensor of row-major `values`.
 pub fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
@@ -29,4 +35,12 @@ pub fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Devi
 /// A tensor's values in row-major order. On a GPU this waits for them.
 pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.into_data().try_into_vec_as().expect("float tensors convert to f32")
+}
+
+fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if x.dtype() == dtype { x } else { x.cast(dtype) }
+}
+
+fn widen<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    cast(x, DType::F32)
 }

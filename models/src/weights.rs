@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
 
-use crate::ops::{Input, cast, with_gradient};
+use crate::cast;
 use crate::parameters::{Param, Parameter};
+use crate::rule::{Input, with_gradient};
 
 /// Receives a parameter's index and its flat f32 gradient as soon as the backward pass has it. It is not called for a
 /// parameter that the loss does not reach.
@@ -19,7 +20,7 @@ pub struct Weights {
 
 struct Tracking {
     sink: GradientSink,
-    anchor: Option<Tensor<3>>,
+    anchor: Option<Tensor<2>>,
     /// A parameter used twice must be one graph node, so that its gradient is delivered once and whole.
     taps: Vec<Option<Tensor<1>>>,
 }
@@ -46,10 +47,18 @@ impl Weights {
     ///
     /// Burn runs backward steps from the deepest node to the shallowest, so without this second parent every
     /// gradient would arrive at the very end, too late to overlap its exchange with anything.
-    pub(crate) fn anchor(&self, input: &Tensor<3>) {
+    pub(crate) fn anchor(&self, input: &Tensor<2>) {
         if let Some(tracking) = &self.tracking {
             tracking.borrow_mut().anchor = Some(input.clone());
         }
+    }
+
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.tracking.is_some()
+    }
+
+    pub(crate) fn dtype<const D: usize>(&self, param: Param<D>) -> DType {
+        self.values[param.index].dtype()
     }
 
     pub(crate) fn get<const D: usize>(&self, param: Param<D>) -> Tensor<D> {
@@ -58,10 +67,10 @@ impl Weights {
         let Tracking { sink, anchor, taps } = &mut *tracking.borrow_mut();
         let tapped = taps[param.index].get_or_insert_with(|| {
             let (sink, leaf) = (sink.clone(), value.clone().autodiff().require_grad());
-            let parents = [Some(Input::of(&leaf)), anchor.as_ref().map(Input::of), None];
+            let parents = [Some(Input::of(&leaf)), anchor.as_ref().map(Input::of), None, None];
             with_gradient(parents, value, move |gradient| {
                 sink(param.index, cast(gradient, DType::F32));
-                [None, None, None]
+                [None, None, None, None]
             })
         });
         tapped.clone().reshape(param.shape)

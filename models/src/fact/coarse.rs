@@ -1,12 +1,16 @@
 //! The coarse stage: a transformer over `[prefix] K × [observation, state, action, future state]`.
 
+use std::cell::OnceCell;
+
+use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
-use burn::tensor::{Device, Int, Tensor, TensorData};
 
 use super::inputs::{actions, futures};
+use super::tokens::{Patterns, Tokens};
 use super::{FactConfig, Observation};
+use crate::kernels::{Modulation, Runs};
 use crate::layers::{Attention, LayerNorm, Linear, Mlp, TauEmbedding};
-use crate::ops::{Choice, HIDDEN, layer_norm};
+use crate::ops::{self, rows, split};
 use crate::parameters::{Init, Param, Scope};
 use crate::{Weights, tensor};
 
@@ -31,16 +35,22 @@ pub struct Coarse {
 
 /// What stays the same along a flow.
 pub struct Context {
-    /// `[B, P, d]`
-    prefix: Tensor<3>,
-    /// `[B, K, observation and state tokens, d]`
-    clean: Tensor<4>,
-    /// `[1, K, block tokens, d]`
-    position: Tensor<4>,
-    /// Each token's noise level: 0 for τ = 0, or 1 + k for block k's τ.
-    level: Choice,
-    /// `[B or 1, 1, T, T]`
-    pub mask: Tensor<4>,
+    pub tokens: Tokens,
+    patterns: Patterns,
+    /// The rows of the prefixes, the observations and the states.
+    clean: Tensor<2>,
+    /// `[1, K, H, d]`, of the actions and of the future states.
+    positions: [Tensor<4>; 2],
+    /// The first layer's queries, keys and values for the clean rows, which have not met the flow by then.
+    first_projection: OnceCell<Tensor<2>>,
+}
+
+/// What a pass is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    Velocity,
+    /// The last layer's output for all tokens as well.
+    Memory,
 }
 
 impl Coarse {
@@ -69,92 +79,81 @@ impl Coarse {
     }
 
     pub fn context(&self, w: &Weights, observation: &Observation) -> Context {
-        let ([samples, blocks, _], dim, device) = (observation.state.dims(), self.config.dim, w.device());
-        let state =
-            self.state_in.forward(w, observation.state.clone() * observation.state_mask.clone().unsqueeze_dim(1));
-        let seen = self.obs_in.forward(w, patches(observation.latent.clone()));
-
-        let kinds = self.kinds().map(|kind| kind as i32).collect();
-        let position = w.get(self.slot_embed) + choice(kinds, 4, &device).of(w.get(self.type_embed));
+        let ([samples, blocks, _], dim) = (observation.state.dims(), self.config.dim);
         let block = w.get(self.block_embed).narrow(0, 0, blocks).reshape([1, blocks, 1, dim]);
+        let (mut kind, mut first) = (0, 0);
+        let [seen_at, state_at, action_at, future_at] = self.config.segments().map(|count| {
+            let position = w.get(self.slot_embed).narrow(0, first, count) + w.get(self.type_embed).narrow(0, kind, 1);
+            (kind, first) = (kind + 1, first + count);
+            position.unsqueeze() + block.clone()
+        });
+        let seen = self.obs_in.forward(w, patches(observation.latent.clone())) + seen_at;
+        let state = observation.state.clone() * observation.state_mask.clone().unsqueeze_dim(1);
+        let state = self.state_in.forward(w, state.unsqueeze_dim(2)) + state_at;
 
-        let mut prefix = w.get(self.task).reshape([1, 1, dim]).expand([samples, 1, dim]);
-        let mut mask = self.block_causal_mask(blocks, &device);
+        let (mut prefix, mut real) = (w.get(self.task).reshape([1, 1, dim]).expand([samples, 1, dim]), None);
         if let Some((norm, linear)) = &self.text_in {
             let text = observation.text.as_ref().expect("a model with a text prefix is given text");
-            prefix = Tensor::cat(vec![prefix, linear.forward(w, norm.forward(w, text.tokens.clone()))], 1);
-            let open = |keys: usize| Tensor::zeros([samples, keys], &device);
-            let padding = (-text.mask.clone() + 1.0) * HIDDEN;
-            let keys = Tensor::cat(vec![open(1), padding, open(blocks * self.config.block_tokens())], 1);
-            mask = mask + keys.unsqueeze_dims(&[1, 2]);
+            let words = linear.forward(w, norm.forward(w, rows(text.tokens.clone())));
+            prefix = Tensor::cat(vec![prefix, words.reshape([samples, self.config.text_len, dim])], 1);
+            real = Some(Tensor::cat(vec![Tensor::ones([samples, 1], &w.device()), text.mask.clone()], 1).flatten(0, 1));
         }
+        let tokens = Tokens::new(&self.config, samples, blocks, real);
         Context {
-            prefix,
-            clean: Tensor::cat(vec![seen, state.unsqueeze_dim(2)], 2),
-            position: position.unsqueeze() + block,
-            level: self.levels(blocks, &device),
-            mask,
+            patterns: tokens.coarse(),
+            tokens,
+            clean: Tensor::cat(vec![rows(prefix), rows(seen), rows(state)], 0),
+            positions: [action_at, future_at],
+            first_projection: OnceCell::new(),
         }
     }
 
-    /// The velocity `[B, K, 2, H, W]` of `flow` at noise levels `tau` `[B, K]`, and the last layer's `[B, T, d]`.
-    pub fn forward(&self, w: &Weights, context: &Context, flow: Tensor<5>, tau: Tensor<2>) -> (Tensor<5>, Tensor<3>) {
-        let ([samples, blocks], FactConfig { dim, horizon, .. }) = (tau.dims(), &self.config);
-        let (dim, horizon, tokens) = (*dim, *horizon, self.config.block_tokens());
-        let action = self.action_in.forward(w, actions(flow.clone()));
-        let future = self.future_in.forward(w, futures(flow));
-        let x = Tensor::cat(vec![context.clean.clone(), action, future], 2) + context.position.clone();
-        let mut x = Tensor::cat(vec![context.prefix.clone(), x.reshape([samples, blocks * tokens, dim])], 1);
+    /// The velocity `[B, K, 2, H, W]` of `flow` at noise levels `tau` `[B, K]`, and the last layer's rows.
+    pub fn forward(
+        &self,
+        w: &Weights,
+        context: &Context,
+        flow: Tensor<5>,
+        tau: Tensor<2>,
+        wanted: Wanted,
+    ) -> (Tensor<5>, Tensor<2>) {
+        let [samples, blocks, _, horizon, width] = flow.dims();
+        let [action_at, future_at] = context.positions.clone();
+        let action = self.action_in.forward(w, actions(flow.clone())) + action_at;
+        let future = self.future_in.forward(w, futures(flow)) + future_at;
+        let mut x = Tensor::cat(vec![context.clean.clone(), rows(action), rows(future)], 0);
 
-        // A sample has only K + 1 distinct noise levels, so modulation is computed for those and then looked up.
-        let levels = Tensor::cat(vec![Tensor::zeros([samples, 1], &tau.device()), tau], 1);
+        // Modulation is computed for each noise level, not for each token: 0 for the clean ones, then each block's.
+        let levels = Tensor::cat(vec![Tensor::zeros([1], &tau.device()), tau.flatten(0, 1)], 0);
         let condition = silu(self.tau_in.forward(w, levels));
-        let shared = self.modulation.forward(w, condition.clone());
-        for layer in &self.layers {
+        let shared = self.around_one(self.modulation.forward(w, condition.clone()));
+        let runs = Runs { head: context.clean.dims()[0], length: horizon };
+        for (index, layer) in self.layers.iter().enumerate() {
             w.anchor(&x);
-            x = layer.forward(w, x, shared.clone(), context);
+            let role = match index {
+                _ if index + 1 == self.layers.len() && wanted == Wanted::Velocity => Role::NoisyOnly,
+                0 if !w.is_tracked() => Role::First(&context.first_projection),
+                _ => Role::Whole,
+            };
+            x = layer.forward(w, x, shared.clone(), runs, &context.patterns, role);
         }
         w.anchor(&x);
 
-        let by_block = x.clone().narrow(1, self.config.prefix_tokens(), blocks * tokens);
-        let noisy = by_block.reshape([samples, blocks, tokens, dim]).narrow(2, tokens - 2 * horizon, 2 * horizon);
-        let last: Tensor<4> = self.final_modulation.forward(w, condition.narrow(1, 1, blocks)).unsqueeze_dim(2);
-        let noisy = layer_norm(noisy) * (last.clone().narrow(3, dim, dim) + 1.0) + last.narrow(3, 0, dim);
-        let action = self.action_out.forward(w, noisy.clone().narrow(2, 0, horizon));
-        let future = self.future_out.forward(w, noisy.narrow(2, horizon, horizon));
-        (Tensor::stack(vec![action, future], 2), x)
+        let half = samples * blocks * horizon;
+        let noisy = if wanted == Wanted::Memory { split(x.clone(), runs.head).1 } else { x.clone() };
+        let table = self.around_one(self.final_modulation.forward(w, condition));
+        let last = Modulation { table, part: 0, runs: Runs { head: 0, ..runs } };
+        let (action, future) = split(ops::norm(noisy, last, self.action_out.dtype(w)), half);
+        let halves = [self.action_out.forward(w, action), self.future_out.forward(w, future)];
+        (Tensor::cat(halves.map(|half| half.reshape([samples, blocks, 1, horizon, width])).into(), 2), x)
     }
 
-    /// For each token of a block, the index of its segment.
-    fn kinds(&self) -> impl Iterator<Item = usize> {
-        self.config.segments().into_iter().enumerate().flat_map(|(kind, count)| std::iter::repeat_n(kind, count))
+    /// Adds 1 to the scales among a table's shifts, scales and gates.
+    fn around_one(&self, table: Tensor<2>) -> Tensor<2> {
+        let [_, width] = table.dims();
+        let ones = (0..width).map(|column| f32::from(column / self.config.dim % 3 == 1));
+        table.clone() + tensor(ones.collect(), [1, width], &ops::constant(&table).device())
     }
-
-    fn levels(&self, blocks: usize, device: &Device) -> Choice {
-        let mut levels = vec![0; self.config.prefix_tokens()];
-        for block in 1..=blocks as i32 {
-            levels.extend(self.kinds().map(|kind| if kind < 2 { 0 } else { block }));
-        }
-        choice(levels, blocks + 1, device)
-    }
-
-    /// Everything sees the prefix. The prefix sees no block, or it would carry later blocks back to earlier ones.
-    fn block_causal_mask(&self, blocks: usize, device: &Device) -> Tensor<4> {
-        let mut block_of = vec![None; self.config.prefix_tokens()];
-        block_of.extend((0..blocks).flat_map(|block| std::iter::repeat_n(Some(block), self.config.block_tokens())));
-        let score = |query: Option<usize>, key: Option<usize>| match (query, key) {
-            (_, None) => 0.0,
-            (Some(query), Some(key)) if key <= query && query - key <= self.config.window => 0.0,
-            _ => HIDDEN,
-        };
-        let scores = block_of.iter().flat_map(|&query| block_of.iter().map(move |&key| score(query, key)));
-        tensor(scores.collect(), [1, 1, block_of.len(), block_of.len()], device)
-    }
-}
-
-fn choice(index: Vec<i32>, rows: usize, device: &Device) -> Choice {
-    let shape = [index.len()];
-    Choice::new(Tensor::<1, Int>::from_data(TensorData::new(index, shape), device), rows)
 }
 
 /// `[B, K, C, h, w]` as 2×2 patches in row-major order, `[B, K, h·w/4, 4C]`, with feature `4c + 2dy + dx`.
@@ -166,6 +165,21 @@ fn patches(latent: Tensor<5>) -> Tensor<4> {
         height * width / 4,
         4 * channels,
     ])
+}
+
+/// Parts of a layer's modulation. Each shift is followed by a scale.
+const ATTENTION_SHIFT: usize = 0;
+const ATTENTION_GATE: usize = 2;
+const MLP_SHIFT: usize = 3;
+const MLP_GATE: usize = 5;
+
+/// What a layer can leave out.
+enum Role<'a> {
+    Whole,
+    /// The projection of the clean rows, once it is known.
+    First(&'a OnceCell<Tensor<2>>),
+    /// The clean rows' queries and outputs, which nothing reads.
+    NoisyOnly,
 }
 
 /// Attention and an MLP, each under adaLN-zero.
@@ -184,16 +198,39 @@ impl Layer {
         }
     }
 
-    fn forward(&self, w: &Weights, x: Tensor<3>, shared: Tensor<3>, context: &Context) -> Tensor<3> {
-        let (modulation, [_, _, dim]) = (shared + w.get(self.modulation).unsqueeze(), x.dims());
-        let [shift1, scale1, gate1, shift2, scale2, gate2] =
-            std::array::from_fn(|part| modulation.clone().narrow(2, part * dim, dim));
-        let per_token = |by_level| context.level.of_each(by_level);
+    fn forward(
+        &self,
+        w: &Weights,
+        x: Tensor<2>,
+        shared: Tensor<2>,
+        all: Runs,
+        patterns: &Patterns,
+        role: Role,
+    ) -> Tensor<2> {
+        let (table, compute) = (shared + w.get(self.modulation).unsqueeze(), self.attention.dtype(w));
+        let by = |part, runs| Modulation { table: table.clone(), part, runs };
+        let (noisy_runs, attention) = (Runs { head: 0, ..all }, &self.attention);
+        let norm = |x, runs| ops::norm(x, by(ATTENTION_SHIFT, runs), compute);
 
-        let h = layer_norm(x.clone()) * per_token(scale1 + 1.0) + per_token(shift1);
-        let keys = self.attention.keys(w, h.clone());
-        let x = self.attention.forward(w, h, keys, context.mask.clone()) * per_token(gate1) + x;
-        let h = layer_norm(x.clone()) * per_token(scale2 + 1.0) + per_token(shift2);
-        self.mlp.forward(w, h) * per_token(gate2) + x
+        let (x, runs, mixed) = match role {
+            Role::Whole => {
+                (x.clone(), all, attention.forward(w, attention.asking(w, norm(x, all)), None, &patterns.all))
+            }
+            Role::First(known) => {
+                let (clean, noisy) = split(x.clone(), all.head);
+                let clean = known.get_or_init(|| attention.asking(w, norm(clean, all))).clone();
+                let own = Tensor::cat(vec![clean, attention.asking(w, norm(noisy, noisy_runs))], 0);
+                (x, all, attention.forward(w, own, None, &patterns.all))
+            }
+            Role::NoisyOnly => {
+                let (clean, noisy) = split(x, all.head);
+                let memory = attention.memory(w, norm(clean, all));
+                let own = attention.asking(w, norm(noisy.clone(), noisy_runs));
+                (noisy, noisy_runs, attention.forward(w, own, Some(memory), &patterns.noisy))
+            }
+        };
+        let x = ops::gated_add(x, mixed, by(ATTENTION_GATE, runs));
+        let y = self.mlp.unwidened(w, ops::norm(x.clone(), by(MLP_SHIFT, runs), compute));
+        ops::gated_add(x, y, by(MLP_GATE, runs))
     }
 }

@@ -102,6 +102,16 @@ impl FactConfig {
         self.horizon + 2 * self.fingers
     }
 
+    /// The FLOPs of the layers' products for one training sample, as the method counts them: attention is dense, and
+    /// no pass leaves anything out.
+    pub fn flops_per_sample(&self) -> f64 {
+        let (t, n) = (self.prefix_tokens() + self.blocks * self.block_tokens(), self.blocks * self.force_tokens());
+        let (d, f) = (self.dim, self.force_dim);
+        let coarse = self.layers * t * (8 * d * d + 4 * d * self.ffn + 4 * t * d);
+        let force = self.force_layers * (n * (8 * f * f + 4 * f * self.force_ffn + 4 * (t + n) * f) + 4 * t * f * f);
+        (3 * coarse + usize::from(self.use_force) * ((self.memory_steps + 1) * coarse + 3 * force)) as f64
+    }
+
     /// The rows at which a chunk is refined.
     pub fn offsets(&self) -> impl ExactSizeIterator<Item = usize> + use<> {
         (0..self.horizon).step_by(self.refine_every)

@@ -1,13 +1,15 @@
 //! The force stage: finishes the actions' flow from touch and the coarse stage's memory. Always f32.
 
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 
 use super::FactConfig;
+use super::tokens::{Patterns, Tokens};
 use super::vq::TactileVq;
-use crate::layers::{Attention, Keys, LayerNorm, Linear, Mlp, TauEmbedding};
-use crate::ops::{Choice, HIDDEN, layer_norm};
+use crate::Weights;
+use crate::kernels::{Modulation, Runs};
+use crate::layers::{Attention, LayerNorm, Linear, Mlp, TauEmbedding};
+use crate::ops::{self, Choice, rows, split};
 use crate::parameters::{Param, Scope};
-use crate::{Weights, tensor};
 
 pub struct Force {
     config: FactConfig,
@@ -26,9 +28,8 @@ pub struct Force {
 
 /// The coarse stage's memory as each layer reads it. It is never updated, so all Euler steps and refinements share it.
 pub struct Memory {
-    keys: Vec<Keys>,
-    /// `[B or 1, 1, N, T + N]`, for the N tokens of all blocks.
-    mask: Tensor<4>,
+    keys_and_values: Vec<Tensor<2>>,
+    patterns: Patterns,
 }
 
 impl Force {
@@ -50,22 +51,14 @@ impl Force {
         }
     }
 
-    /// `hidden` is the coarse stage's `[B, T, d]`. A block reads what it saw under `coarse_mask`, and its own tokens.
-    pub fn remember(&self, w: &Weights, hidden: Tensor<3>, coarse_mask: Tensor<4>) -> Memory {
-        let ([masks, _, _, coarse], tokens) = (coarse_mask.dims(), self.config.force_tokens());
-        let (prefix, block_tokens) = (self.config.prefix_tokens(), self.config.block_tokens());
-        let blocks = (coarse - prefix) / block_tokens;
-        let seen_by = |block: usize| {
-            coarse_mask.clone().narrow(2, prefix + block * block_tokens, 1).expand([masks, 1, tokens, coarse])
-        };
-        let seen = Tensor::cat((0..blocks).map(seen_by).collect(), 2);
-        let all = blocks * tokens;
-        let own = (0..all * all).map(|i| if i / all / tokens == i % all / tokens { 0.0 } else { HIDDEN });
-        let own = tensor(own.collect(), [1, 1, all, all], &w.device()).expand([masks, 1, all, all]);
-
-        let memory = self.memory_in.forward(w, layer_norm(hidden));
-        let keys = self.layers.iter().map(|layer| layer.attention.keys(w, layer.norm1.forward(w, memory.clone())));
-        Memory { keys: keys.collect(), mask: Tensor::cat(vec![seen, own], 3) }
+    /// `hidden` has the coarse stage's last rows for `tokens`.
+    pub fn remember(&self, w: &Weights, hidden: Tensor<2>, tokens: &Tokens) -> Memory {
+        let ([rows, dim], device) = (hidden.dims(), w.device());
+        let table = Tensor::cat(vec![Tensor::zeros([1, dim], &device), Tensor::ones([1, dim], &device)], 1);
+        let unit = ops::norm(hidden, Modulation { table, part: 0, runs: Runs::uniform(rows) }, DType::F32);
+        let memory = self.memory_in.forward(w, unit);
+        let read = |layer: &Layer| layer.attention.memory(w, layer.norm1.forward(w, memory.clone()));
+        Memory { keys_and_values: self.layers.iter().map(read).collect(), patterns: tokens.force() }
     }
 
     /// `[B, K, 2 · fingers, f]`: each finger's newest reading, then the code of its history.
@@ -84,19 +77,30 @@ impl Force {
         action: Tensor<4>,
         tau: Tensor<2>,
     ) -> Tensor<4> {
-        let ([samples, blocks], dim, tokens) = (tau.dims(), self.config.force_dim, self.config.force_tokens());
+        let (shape @ [samples, blocks, horizon, _], dim) = (action.dims(), self.config.force_dim);
         let offset = Choice::new(refinement, self.offset_embed.shape[0]).of(w.get(self.offset_embed));
-        let condition = self.tau_in.forward(w, tau) + offset.reshape([samples, blocks, dim]);
-        let x = Tensor::cat(vec![self.action_in.forward(w, action), touch], 2);
-        let x = x + w.get(self.slot_embed).unsqueeze() + condition.unsqueeze_dim(2);
-        let mut x = x.reshape([samples, blocks * tokens, dim]);
-        for (layer, keys) in self.layers.iter().zip(&memory.keys) {
+        let condition = (self.tau_in.forward(w, tau.flatten(0, 1)) + offset).reshape([samples, blocks, 1, dim]);
+        let (action_at, touch_at) = split(w.get(self.slot_embed), horizon);
+        let touch = rows(touch + touch_at.unsqueeze() + condition.clone());
+        let action = rows(self.action_in.forward(w, action) + action_at.unsqueeze() + condition);
+
+        let ([touch_rows, _], mut x) = (touch.dims(), Tensor::cat(vec![touch, action], 0));
+        for (index, (layer, read)) in self.layers.iter().zip(&memory.keys_and_values).enumerate() {
             w.anchor(&x);
-            x = layer.forward(w, x, keys.clone(), memory.mask.clone());
+            let (mut read, mut pattern) = (read.clone(), &memory.patterns.all);
+            // Nothing reads the last layer's output for touch, so there it is only memory.
+            if index + 1 == self.layers.len() {
+                let touch;
+                (touch, x) = split(x, touch_rows);
+                read = Tensor::cat(vec![read, layer.attention.memory(w, layer.norm1.forward(w, touch))], 0);
+                pattern = &memory.patterns.noisy;
+            }
+            let own = layer.attention.asking(w, layer.norm1.forward(w, x.clone()));
+            x = layer.attention.forward(w, own, Some(read), pattern) + x;
+            x = layer.mlp.forward(w, layer.norm2.forward(w, x.clone())) + x;
         }
         w.anchor(&x);
-        let x = x.reshape([samples, blocks, tokens, dim]).narrow(2, 0, self.config.horizon);
-        self.out.forward(w, self.norm.forward(w, x))
+        self.out.forward(w, self.norm.forward(w, x)).reshape(shape)
     }
 }
 
@@ -117,12 +121,5 @@ impl Layer {
             norm2: LayerNorm::new(scope.child("norm2"), dim),
             mlp: Mlp::new(scope.child("mlp"), dim, config.force_ffn, dim),
         }
-    }
-
-    fn forward(&self, w: &Weights, x: Tensor<3>, memory: Keys, mask: Tensor<4>) -> Tensor<3> {
-        let h = self.norm1.forward(w, x.clone());
-        let keys = memory.followed_by(self.attention.keys(w, h.clone()));
-        let x = self.attention.forward(w, h, keys, mask) + x;
-        self.mlp.forward(w, self.norm2.forward(w, x.clone())) + x
     }
 }

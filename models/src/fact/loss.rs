@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 
+use super::coarse::Wanted;
 use super::force::Force;
 use super::inputs::{actions, futures};
 use super::{Batch, Fact, ForceBatch};
@@ -48,8 +49,13 @@ impl Fact {
         let velocity = batch.noise.clone() - batch.target.clone();
         let flow =
             (batch.target.clone() + velocity.clone() * batch.tau.clone().unsqueeze_dims(&[2, 3, 4])) * columns.clone();
-        let (predicted, _) =
-            self.coarse.forward(w, &self.coarse.context(w, &batch.observation), flow, batch.tau.clone());
+        let (predicted, _) = self.coarse.forward(
+            w,
+            &self.coarse.context(w, &batch.observation),
+            flow,
+            batch.tau.clone(),
+            Wanted::Velocity,
+        );
         let error = (predicted - velocity).square();
         [actions, futures].map(|half| sample_mean(half(error.clone()), real_blocks(batch) * half(columns.clone())))
     }
@@ -64,7 +70,7 @@ impl Fact {
     ) -> ([Tensor<2>; 3], Tensor<1>) {
         // The memory comes from a rollout: one made from the noised label would show the force stage the answer.
         let plan = self.rollout(frozen, &batch.observation, inputs.memory_noise.clone(), self.config.memory_steps);
-        let memory = force.remember(w, plan.hidden, plan.context.mask);
+        let memory = force.remember(w, plan.hidden, &plan.context.tokens);
 
         let quantised = force.vq.forward(w, inputs.tactile.clone());
         let (encoding, code) = (quantised.encoding, quantised.code);

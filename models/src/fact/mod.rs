@@ -8,6 +8,7 @@ mod force;
 mod inputs;
 mod loss;
 mod sampler;
+mod tokens;
 mod vq;
 
 pub use config::FactConfig;

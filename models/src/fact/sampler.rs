@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::coarse::Context;
+use super::coarse::{Context, Wanted};
 use super::force::Memory;
 use super::inputs::{actions, futures};
 use super::{Fact, Observation};
@@ -11,8 +11,8 @@ use crate::Weights;
 /// Where the coarse stage stands at `tau_split`.
 pub(super) struct Rollout {
     pub context: Context,
-    /// `[B, T, d]`: the last layer's output.
-    pub hidden: Tensor<3>,
+    /// The last layer's rows.
+    pub hidden: Tensor<2>,
     flow: Tensor<5>,
     /// Zero on padded columns.
     velocity: Tensor<5>,
@@ -51,7 +51,7 @@ impl Fact {
     /// `noise` is `[B, K, 2, H, W]`.
     pub fn plan(&self, w: &Weights, observation: &Observation, noise: Tensor<5>) -> Plan {
         let rollout = self.rollout(w, observation, noise, self.config.coarse_steps);
-        let memory = self.force.as_ref().map(|f| f.remember(w, rollout.hidden.clone(), rollout.context.mask.clone()));
+        let memory = self.force.as_ref().map(|f| f.remember(w, rollout.hidden.clone(), &rollout.context.tokens));
         Plan { rollout, memory, tau_split: self.config.tau_split }
     }
 
@@ -62,7 +62,7 @@ impl Fact {
         // The plan already holds the first step's velocity.
         let mut flow = flow.clone() - velocity.clone() * stride;
         for tau in taus.skip(1) {
-            let (velocity, _) = self.coarse.forward(w, context, flow.clone(), level(&flow, tau));
+            let (velocity, _) = self.coarse.forward(w, context, flow.clone(), level(&flow, tau), Wanted::Velocity);
             flow = flow - velocity * columns.clone() * stride;
         }
         actions(flow)
@@ -113,11 +113,17 @@ impl Fact {
         let stride = (1.0 - self.config.tau_split) / steps as f64;
         let mut flow = noise * columns.clone();
         for step in 0..steps {
-            let (velocity, _) =
-                self.coarse.forward(w, &context, flow.clone(), level(&flow, 1.0 - step as f64 * stride));
+            let (velocity, _) = self.coarse.forward(
+                w,
+                &context,
+                flow.clone(),
+                level(&flow, 1.0 - step as f64 * stride),
+                Wanted::Velocity,
+            );
             flow = flow - velocity * columns.clone() * stride;
         }
-        let (velocity, hidden) = self.coarse.forward(w, &context, flow.clone(), level(&flow, self.config.tau_split));
+        let (velocity, hidden) =
+            self.coarse.forward(w, &context, flow.clone(), level(&flow, self.config.tau_split), Wanted::Memory);
         Rollout { context, hidden, flow, velocity: velocity * columns.clone(), columns }
     }
 

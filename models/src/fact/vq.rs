@@ -4,8 +4,9 @@ use burn::tensor::Tensor;
 
 use super::FactConfig;
 use crate::Weights;
+use crate::kernels::Form;
 use crate::layers::{Linear, Mlp};
-use crate::ops::{Choice, constant, gelu, product, rows};
+use crate::ops::{Choice, constant, product};
 use crate::parameters::{Param, Scope};
 
 pub struct TactileVq {
@@ -35,15 +36,16 @@ impl TactileVq {
     /// `tactile` is `[B, K, frames, fingers, channels]`.
     pub fn forward(&self, w: &Weights, tactile: Tensor<5>) -> Quantised {
         let [samples, blocks, frames, fingers, channels] = tactile.dims();
-        let windows = tactile.swap_dims(2, 3).reshape([samples, blocks, fingers, frames * channels]);
-        let encoding = self.mlp.forward(w, gelu(self.stem.forward(w, windows)));
+        let windows = tactile.swap_dims(2, 3).reshape([samples * blocks * fingers, frames * channels]);
+        let encoding = self.mlp.forward(w, self.stem.with_gelu(w, windows));
 
         let codebook = w.get(self.codebook);
         let codes = constant(&codebook);
-        let alignment = product(rows(constant(&encoding)), codes.clone().transpose());
+        let alignment = product(constant(&encoding), codes.clone(), Form::RightTransposed);
         let distance = codes.square().sum_dim(1).transpose() - alignment * 2.0;
         let choice = Choice::new(distance.argmin(1).squeeze_dim(1), self.codebook.shape[0]);
-        Quantised { code: choice.of(codebook).reshape(encoding.dims()), encoding, choice }
+        let shape = [samples, blocks, fingers, self.codebook.shape[1]];
+        Quantised { code: choice.of(codebook).reshape(shape), encoding: encoding.reshape(shape), choice }
     }
 }
 

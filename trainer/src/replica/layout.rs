@@ -85,3 +85,8 @@ impl Bucket {
 pub fn cut(flat: &Tensor<1>, range: Range<usize>) -> Tensor<1> {
     flat.clone().narrow(0, range.start, range.len())
 }
+
+pub fn by_chunk(flat: Tensor<1>) -> Tensor<2> {
+    let [elements] = flat.dims();
+    flat.reshape([elements / CHUNK, CHUNK])
+}

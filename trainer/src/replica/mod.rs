@@ -18,7 +18,7 @@ pub use link::{Flat, Link};
 pub use tally::{Report, Totals};
 
 use crate::{OptimizerConfig, Result};
-use adamw::{Slice, Update};
+use adamw::{Slice, adam_step};
 use gradients::Gradients;
 
 /// One of the three numbers that are kept for each element of a parameter.
@@ -136,13 +136,14 @@ impl Replica {
             return Ok(false);
         }
         self.updates += 1;
-        let update = Update { config, lr, count: self.updates, scale: 1.0 / (grad_norm / config.clip_norm).max(1.0) };
+        let step = adam_step(config, lr, self.updates, grad_norm);
         let mut gathers = Vec::new();
         for (bucket, (master, gradient)) in std::mem::take(&mut self.masters).into_iter().zip(gradient).enumerate() {
             let own = self.layout.buckets[bucket].slices(self.link.ranks).swap_remove(self.link.rank);
             let inputs = self.slices[bucket].take().zip(gradient);
-            let (slice, weights) =
-                inputs.map(|(slice, gradient)| slice.update(cut(&master, own), gradient, &update)).unzip();
+            let (slice, weights) = inputs
+                .map(|(slice, gradient)| slice.update(master.narrow(0, own.start, own.len()), gradient, step))
+                .unzip();
             self.slices[bucket] = slice;
             gathers.push(self.gather(bucket, weights));
         }

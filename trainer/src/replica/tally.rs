@@ -2,10 +2,11 @@
 
 use burn::tensor::Tensor;
 use lockstep_collective::share;
+use lockstep_models::optimizer::chunk_squares;
 use lockstep_models::{tensor, values};
 
 use super::Replica;
-use super::adamw::chunk_squares;
+use super::layout::by_chunk;
 use crate::Result;
 
 /// What one micro-batch tells the whole job. All micro-batches have the same shapes.
@@ -35,7 +36,7 @@ impl Replica {
         let reports_of = |rank| share(micro_batches, ranks, rank).len();
 
         let mut mine = vec![tensor(vec![f32::from(stop)], [1], &self.device)];
-        mine.extend(self.gradient.iter().flatten().cloned().map(chunk_squares));
+        mine.extend(self.gradient.iter().flatten().cloned().map(by_chunk).map(chunk_squares));
         for report in reports {
             mine.push(report.losses.flatten(0, 1));
             mine.extend(report.counts);

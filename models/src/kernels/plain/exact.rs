@@ -9,7 +9,7 @@ use cubek::matmul::{launch::launch_ref, multi_level::Strategy};
 use cubek::std::InputBinding;
 
 /// An f32 product on the ordinary cores. Burn's own choice is a tensor-core kernel that rounds its inputs to TF32.
-pub fn exact_product<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
+pub fn product<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
     let [a, b] = [a, b].map(|x| x.try_into_primitive::<Cube>().expect("a constant on a GPU"));
     let out = init_matmul_output(&a, &b, DType::F32);
     let float = dtype_to_storage_type(DType::F32);

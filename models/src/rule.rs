@@ -25,8 +25,8 @@ impl Input {
     }
 }
 
-/// Up to three inputs.
-pub type Inputs = [Option<Input>; 3];
+/// Up to four inputs.
+pub type Inputs = [Option<Input>; 4];
 
 /// Returns `output`, computed outside autodiff, as one graph node whose inputs get their gradients from `backward`.
 pub fn with_gradient<const D: usize>(
@@ -39,9 +39,9 @@ pub fn with_gradient<const D: usize>(
     }
     let output = output.into_dispatch();
     // The output is a constant, so it can stand in for absent inputs.
-    let [a, b, c] = inputs.map(|input| input.map_or_else(|| output.clone(), |input| input.tensor));
+    let [a, b, c, d] = inputs.map(|input| input.map_or_else(|| output.clone(), |input| input.tensor));
     let rule = Rule(Arc::new(move |gradient| backward(Tensor::from_dispatch(gradient))));
-    Tensor::from_dispatch(Dispatch::attach(a, b, c, output, rule))
+    Tensor::from_dispatch(Dispatch::attach(a, b, c, d, output, rule))
 }
 
 #[derive(Clone)]
@@ -59,6 +59,7 @@ trait RuleOps: Backend {
         a: FloatTensor<Self>,
         b: FloatTensor<Self>,
         c: FloatTensor<Self>,
+        d: FloatTensor<Self>,
         output: FloatTensor<Self>,
         rule: Rule,
     ) -> FloatTensor<Self>;
@@ -67,14 +68,28 @@ trait RuleOps: Backend {
 type Float<B> = FloatTensor<B>;
 
 impl RuleOps for Flex {
-    fn attach(_: Float<Self>, _: Float<Self>, _: Float<Self>, output: Float<Self>, _: Rule) -> Float<Self> {
+    fn attach(
+        _: Float<Self>,
+        _: Float<Self>,
+        _: Float<Self>,
+        _: Float<Self>,
+        output: Float<Self>,
+        _: Rule,
+    ) -> Float<Self> {
         output
     }
 }
 
 #[cfg(feature = "cuda")]
 impl RuleOps for Cube {
-    fn attach(_: Float<Self>, _: Float<Self>, _: Float<Self>, output: Float<Self>, _: Rule) -> Float<Self> {
+    fn attach(
+        _: Float<Self>,
+        _: Float<Self>,
+        _: Float<Self>,
+        _: Float<Self>,
+        output: Float<Self>,
+        _: Rule,
+    ) -> Float<Self> {
         output
     }
 }
@@ -83,8 +98,15 @@ impl<B: Backend, C: CheckpointStrategy> RuleOps for Autodiff<B, C>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    fn attach(a: Float<Self>, b: Float<Self>, c: Float<Self>, output: Float<Self>, rule: Rule) -> Float<Self> {
-        let node = <ApplyRule as Backward<B, 3>>::prepare::<C>(ApplyRule, [a.node(), b.node(), c.node()]);
+    fn attach(
+        a: Float<Self>,
+        b: Float<Self>,
+        c: Float<Self>,
+        d: Float<Self>,
+        output: Float<Self>,
+        rule: Rule,
+    ) -> Float<Self> {
+        let node = <ApplyRule as Backward<B, 4>>::prepare::<C>(ApplyRule, [a.node(), b.node(), c.node(), d.node()]);
         match node.compute_bound().stateful() {
             OpsKind::Tracked(node) => node.finish(rule, output.into_primitive()),
             OpsKind::UnTracked(node) => node.finish(output.into_primitive()),
@@ -95,13 +117,13 @@ where
 #[derive(Debug)]
 struct ApplyRule;
 
-impl<B: Backend> Backward<B, 3> for ApplyRule
+impl<B: Backend> Backward<B, 4> for ApplyRule
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
     type State = Rule;
 
-    fn backward(self, ops: Ops<Rule, 3>, gradients: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<Rule, 4>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let gradient = DispatchTensor::from_backend(BackendTensor::<B>::Float(gradients.consume::<B>(&ops.node)));
         for (parent, gradient) in ops.parents.into_iter().zip((ops.state.0)(gradient)) {
             if let (Some(parent), Some(gradient)) = (parent, gradient) {

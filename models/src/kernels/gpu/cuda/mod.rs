@@ -1,0 +1,69 @@
+//! The fused operations on a real GPU. Until [`start`] has checked them, their twins run.
+
+mod driver;
+mod stream;
+
+use std::ffi::OsStr;
+use std::sync::{LazyLock, OnceLock};
+
+use burn::tensor::{DType, Device};
+
+pub use stream::{failure, on_stream};
+
+use super::{Blas, Gpu};
+use crate::kernels::Kernels;
+use crate::kernels::compare::{Family, Trial};
+use driver::Cuda;
+
+const BLAS: &str = "libcublasLt.so.13";
+
+static CUDA: LazyLock<Cuda> = LazyLock::new(Cuda::default);
+static CHECKED: OnceLock<(Kernels, Vec<Verdict>)> = OnceLock::new();
+
+/// The sizes of a transformer that is about to run.
+#[derive(Clone, Copy)]
+pub struct Stage {
+    pub dim: usize,
+    pub heads: usize,
+    pub dtype: DType,
+}
+
+pub struct Verdict {
+    pub operations: &'static str,
+    /// Why their twins run instead.
+    pub fault: Option<String>,
+}
+
+/// Compares each family of fused operations with its twins at the sizes of `stages`, and from then on uses those that
+/// agree. Only a process's first call does anything. With `tf32`, products of f32 may round their operands.
+pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [Verdict] {
+    let (_, verdicts) = CHECKED.get_or_init(|| {
+        let (gpu, mut kernels) = (&*Box::leak(Box::new(Gpu { driver: &*CUDA })), Kernels::PLAIN);
+        let mut adopt = |family: Family, with: Result<Kernels, String>| {
+            let candidate = Kernels::PLAIN.taking(family, with?);
+            for &Stage { dim, heads, dtype } in stages {
+                let outcome = Trial { kernels: candidate, device: device.clone(), dtype, dim, heads, tf32 }.run(family);
+                failure().map_or(outcome, Err)?;
+            }
+            kernels = kernels.taking(family, candidate);
+            Ok(())
+        };
+        let ours = Kernels { rows: gpu, attention: gpu, optimizer: gpu, ..Kernels::PLAIN };
+        let verdicts = Family::ALL.map(|family| {
+            let with = if family == Family::Products { with_blas(tf32) } else { Ok(ours) };
+            Verdict { operations: family.name(), fault: adopt(family, with).err() }
+        });
+        (kernels, verdicts.into())
+    });
+    verdicts
+}
+
+fn with_blas(tf32: bool) -> Result<Kernels, String> {
+    let blas = Blas::load(OsStr::new(BLAS), &*CUDA, tf32);
+    let blas = blas.map_err(|_| format!("cannot load {BLAS}; add its folder to LD_LIBRARY_PATH"))?;
+    Ok(Kernels { products: Box::leak(Box::new(blas)), ..Kernels::PLAIN })
+}
+
+pub(in crate::kernels) fn checked_kernels() -> Option<Kernels> {
+    CHECKED.get().map(|(kernels, _)| *kernels)
+}

@@ -1,0 +1,50 @@
+//! Raw CUDA calls among Burn's own, in the same order and on the same memory.
+
+use std::sync::Mutex;
+
+use burn::backend::Cube;
+use burn::tensor::{StreamId, Tensor};
+use burn_cubecl::kernel::into_contiguous;
+use cubecl::cuda::CudaRuntime;
+use cubecl::device_handle::DeviceHandle;
+use cubecl::server::{BufferBinding, ServerStorage};
+use cubecl_server::runtime::Runtime;
+use cubecl_server::stream::WriteScoped;
+
+use crate::kernels::gpu::Stream;
+
+/// cubecl-cuda keeps the name of this type private.
+type Server = <CudaRuntime as Runtime>::Server;
+
+static FAILURE: Mutex<Option<String>> = Mutex::new(None);
+
+/// Has `work` called with this thread's stream and the addresses of `buffers`, of which there must be one, when the
+/// device's thread gets there. Their memory is used again only by what comes later on that stream.
+pub fn on_stream(buffers: Vec<Tensor<1>>, work: impl FnOnce(Stream, &[u64]) -> Result<(), String> + Send + 'static) {
+    let primitive =
+        |buffer: Tensor<1>| into_contiguous(buffer.try_into_primitive::<Cube>().expect("a constant on a GPU"));
+    let tensors: Vec<_> = buffers.into_iter().map(primitive).collect();
+    let (device, id) = (tensors[0].client.service_id().device, StreamId::current());
+    let bindings: Vec<_> = tensors.into_iter().map(|tensor| tensor.handle.binding()).collect();
+    DeviceHandle::<Server>::new(device).submit(move |server| {
+        if let Err(cause) = resolve(server, id, &bindings).and_then(|(stream, addresses)| work(stream, &addresses)) {
+            FAILURE.lock().expect("nothing panics while it holds the lock").get_or_insert(cause);
+        }
+    });
+}
+
+fn resolve(server: &mut Server, id: StreamId, bindings: &[BufferBinding]) -> Result<(Stream, Vec<u64>), String> {
+    let resources = bindings.iter().map(|binding| Ok(server.get_resource(binding.clone(), id)?.resource().ptr));
+    let addresses = resources.collect::<Result<_, cubecl::server::ServerError>>().map_err(|cause| cause.to_string())?;
+    let stream = server.write_streams().try_stream_mut(&id).ok_or("this thread has no stream")?;
+    // A graph that is being recorded must keep these addresses for itself, as it does those of Burn's kernels.
+    for binding in bindings {
+        stream.capturing.touch(binding.stream, binding.memory.descriptor().location());
+    }
+    Ok((stream.sys.cast(), addresses))
+}
+
+/// Takes the first error of any such work. Ask once a tensor that came after it has been read.
+pub fn failure() -> Option<String> {
+    FAILURE.lock().expect("nothing panics while it holds the lock").take()
+}

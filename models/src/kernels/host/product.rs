@@ -1,0 +1,110 @@
+//! Matrix products of any size, cut into blocks that fit the cache.
+
+use std::cell::{Cell, RefCell};
+use std::time::Instant;
+
+use burn::tensor::{DType, Tensor};
+
+use super::Host;
+use super::functions::gelu_in_place;
+use super::matrix::{Lines, Matrix, PANEL, Panels, fill, pieces};
+use super::threads::spread;
+use super::tiles::{Left, MAX_DEPTH, Start, multiply};
+use super::values::Values;
+use crate::kernels::{Form, Products};
+
+/// A block of the right operand has this many lines, and stays in the second-level cache while all rows pass it.
+const BLOCK: usize = 3072;
+/// What it costs to copy a value into a panel, in multiply-adds.
+const COPY_COST: usize = 32;
+
+thread_local! {
+    static RIGHT: Cell<Lines> = Cell::default();
+    static LEFT: RefCell<Lines> = RefCell::default();
+}
+
+impl Products for Host {
+    fn product(&self, a: Tensor<2>, b: Tensor<2>, form: Form, _: DType) -> Tensor<2> {
+        let (a, b) = (Values::of(a), Values::of(b));
+        match form {
+            Form::Plain => new_product(a.matrix(), b.matrix(), None, |_| {}),
+            Form::LeftTransposed => new_product(a.matrix().transpose(), b.matrix(), None, |_| {}),
+            Form::RightTransposed => new_product(a.matrix(), b.matrix().transpose(), None, |_| {}),
+        }
+    }
+
+    fn linear(&self, x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
+        linear(x, weight, bias, |_| {})
+    }
+
+    fn linear_gelu(&self, x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
+        linear(x, weight, bias, gelu_in_place)
+    }
+}
+
+fn linear(x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>, finish: impl Fn(&mut [f32]) + Sync) -> Tensor<2> {
+    let (x, weight, bias) = (Values::of(x), Values::of(weight), Values::of(bias));
+    new_product(x.matrix(), weight.matrix().transpose(), Some(bias.all()), finish)
+}
+
+fn new_product(a: Matrix, b: Matrix, bias: Option<&[f32]>, finish: impl Fn(&mut [f32]) + Sync) -> Tensor<2> {
+    let mut output = Values::unset([a.rows, b.columns]);
+    product(output.all_mut(), a, b, bias, finish);
+    output.into_tensor()
+}
+
+/// The FLOPs a second of all this process's threads, on products whose operands are in the nearest cache.
+pub fn peak_flops() -> f64 {
+    const DEPTH: usize = 96;
+    let (mut room, mut output) = (Lines::default(), [0.0; PANEL * PANEL]);
+    let lines = &*room.take(DEPTH);
+    let right = Panels { lines, rows: DEPTH, columns: PANEL, stride: DEPTH };
+    let mut time = |_| {
+        let began = Instant::now();
+        multiply(&mut output, PANEL, Start::Zero, Left::Columns(lines, PANEL), right);
+        began.elapsed().as_secs_f64()
+    };
+    let quickest = (0..400).map(&mut time).fold(f64::INFINITY, f64::min);
+    (2 * PANEL * PANEL * DEPTH * rayon::current_num_threads()) as f64 / quickest
+}
+
+/// `output = a · b + bias`, without gaps between rows. `finish` gets each part of a row while that is in the cache.
+fn product(output: &mut [f32], a: Matrix, b: Matrix, bias: Option<&[f32]>, finish: impl Fn(&mut [f32]) + Sync) {
+    let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most));
+    let (depth, stride) = (even(b.rows, MAX_DEPTH), b.columns);
+    let breadth = even(b.columns.div_ceil(PANEL), BLOCK / depth) * PANEL;
+    let mut room = RIGHT.take();
+    let lines = room.take(depth * breadth / PANEL);
+
+    for columns in pieces(0..b.columns, breadth) {
+        for inner in pieces(0..b.rows, depth) {
+            let size = inner.len() * columns.len();
+            let panels = lines.chunks_exact_mut(inner.len()).zip(pieces(columns.clone(), PANEL));
+            spread(panels, COPY_COST * size, |(panel, part)| fill(panel, b.block(inner.clone(), part)));
+            let right = Panels { lines, rows: inner.len(), columns: columns.len(), stride: inner.len() };
+            let first = bias.map_or(Start::Zero, |bias| Start::EachRow(&bias[columns.clone()]));
+            let start = if inner.start == 0 { first } else { Start::Output };
+
+            let bands = output.chunks_mut(PANEL * stride).zip(pieces(0..a.rows, PANEL));
+            spread(bands, a.rows * size, |(output, rows)| {
+                with_left(a.block(rows, inner.clone()), |left| {
+                    multiply(&mut output[columns.start..], stride, start, left, right);
+                });
+                if inner.end == b.rows {
+                    output.chunks_exact_mut(stride).for_each(|row| finish(&mut row[columns.clone()]));
+                }
+            });
+        }
+    }
+    RIGHT.set(room);
+}
+
+/// A transposed band is copied: its columns lie pages apart, and would push one another out of the cache.
+fn with_left(band: Matrix, work: impl FnOnce(Left)) {
+    match band.transposed {
+        false => work(Left::Rows(band)),
+        true => {
+            LEFT.with_borrow_mut(|lines| work(Left::Columns(Panels::of(band.transpose(), lines).panel(0), band.rows)))
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! A tensor's values as a slice of rows.
+
+use burn::backend::Flex;
+use burn::backend::tensor::FloatTensor;
+use burn::tensor::{Device, Tensor};
+
+use super::matrix::Matrix;
+
+pub struct Values {
+    tensor: FloatTensor<Flex>,
+    pub width: usize,
+}
+
+impl Values {
+    pub fn of<const D: usize>(x: Tensor<D>) -> Self {
+        let (width, tensor) = (x.dims()[D - 1], x.try_into_primitive::<Flex>().expect("a constant on the CPU"));
+        Self { tensor: if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }, width }
+    }
+
+    /// To be changed in place. `x` is copied if anything else still reads it.
+    pub fn owned(x: Tensor<2>) -> Self {
+        let Self { tensor, width } = Self::of(x);
+        Self { tensor: tensor.to_contiguous(), width }
+    }
+
+    /// To be overwritten.
+    pub fn unset(shape: [usize; 2]) -> Self {
+        Self::zeros(shape)
+    }
+
+    pub fn zeros(shape: [usize; 2]) -> Self {
+        Self::of(crate::tensor(vec![0.0; shape[0] * shape[1]], shape, &Device::flex()))
+    }
+
+    pub fn all(&self) -> &[f32] {
+        self.tensor.as_slice().expect("contiguous f32")
+    }
+
+    pub fn all_mut(&mut self) -> &mut [f32] {
+        self.tensor.storage_mut()
+    }
+
+    pub fn matrix(&self) -> Matrix<'_> {
+        Matrix::new(self.all(), self.all().len() / self.width, self.width, self.width)
+    }
+
+    pub fn into_tensor(self) -> Tensor<2> {
+        Tensor::from_primitive::<Flex>(self.tensor)
+    }
+}

@@ -1,0 +1,40 @@
+//! Vectors that many rows share, and which row takes which.
+
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+
+/// The first `head` rows are at level 0. The others come in runs of `length` rows, at levels 1, 2 and so on, and
+/// after the last level at 1 again.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    pub head: usize,
+    pub length: usize,
+}
+
+impl Runs {
+    /// All at level 0.
+    pub fn uniform(rows: usize) -> Runs {
+        Runs { head: rows, length: 16 }
+    }
+
+    pub(super) fn level(self, row: usize, levels: usize) -> usize {
+        row.checked_sub(self.head).map_or(0, |row| 1 + row / self.length % (levels - 1))
+    }
+
+    /// The runs, after the head in pieces that are no longer. Sums over rows are taken over these first.
+    pub(super) fn tiles(self, rows: usize) -> impl Iterator<Item = Range<usize>> {
+        let cut = move |Range { start, end }: Range<usize>| {
+            (start..end).step_by(self.length).map(move |first| first..end.min(first + self.length))
+        };
+        cut(0..self.head).chain(cut(self.head..rows))
+    }
+}
+
+#[derive(Clone)]
+pub struct Modulation {
+    /// `[levels, parts · width]`, in f32.
+    pub table: Tensor<2>,
+    pub part: usize,
+    pub runs: Runs,
+}

@@ -1,0 +1,106 @@
+//! Every fused operation against its twin. The reference test checks the whole model against PyTorch.
+
+mod software;
+
+use burn::tensor::{DType, Device, Tensor};
+
+use super::compare::{Family, Trial};
+use super::host::Host;
+use super::plain::Plain;
+use super::{Form, Kernels, Products, Rows};
+use crate::{tensor, values};
+
+fn trial(kernels: Kernels, dtype: DType, (dim, heads): (usize, usize)) -> Trial {
+    Trial { kernels, device: Device::flex(), dtype, dim, heads, tf32: false }
+}
+
+#[track_caller]
+fn assert_agrees(trial: Trial) {
+    for family in Family::ALL {
+        assert_eq!(trial.run(family), Ok(()));
+    }
+}
+
+fn wave(shape: [usize; 2], rate: f32) -> Tensor<2> {
+    tensor((0..shape[0] * shape[1]).map(|index| (index as f32 * rate).sin()).collect(), shape, &Device::flex())
+}
+
+#[test]
+fn the_cpu_agrees_with_the_twins() {
+    for size in [(15, 3), (128, 4), (448, 7), (130, 1)] {
+        assert_agrees(trial(Kernels::all(&Host), DType::F32, size));
+    }
+}
+
+#[test]
+fn the_gpu_kernels_agree_with_the_twins_in_f32() {
+    for size in [(15, 3), (192, 3)] {
+        assert_agrees(trial(software::kernels(false), DType::F32, size));
+    }
+}
+
+#[test]
+fn the_gpu_kernels_agree_with_the_twins_in_bf16() {
+    for size in [(15, 3), (192, 3), (128, 1)] {
+        assert_agrees(trial(software::kernels(false), DType::BF16, size));
+    }
+}
+
+#[test]
+fn the_twins_work_in_bf16() {
+    assert_agrees(trial(Kernels::PLAIN, DType::BF16, (64, 2)));
+}
+
+#[test]
+fn the_comparison_notices_tf32_unless_that_is_asked_for() {
+    let rounding = trial(software::kernels(true), DType::F32, (64, 2));
+    assert!(rounding.run(Family::Products).unwrap_err().starts_with("a linear layer in f32 at width 64 gave "));
+    assert_eq!(Trial { tf32: true, ..rounding }.run(Family::Products), Ok(()));
+}
+
+/// Past the edges of tiles, panels and blocks, each result is one chain of fused multiply-adds.
+#[test]
+fn products_on_the_cpu_have_one_order_of_additions() {
+    for (rows, depth, columns) in [(1, 1, 1), (9, 3, 17), (53, 771, 49), (8, 400, 1000)] {
+        let (a, b) = (wave([rows, depth], 0.37), wave([depth, columns], 1.3));
+        let (left, right) = (values(a.clone()), values(b.clone()));
+        let entry = |at: usize| {
+            (0..depth)
+                .fold(0.0, |sum, k| left[at / columns * depth + k].mul_add(right[k * columns + at % columns], sum))
+        };
+        let expected: Vec<f32> = (0..rows * columns).map(entry).collect();
+        for (a, b, form) in [
+            (a.clone(), b.clone(), Form::Plain),
+            (a.clone().transpose(), b.clone(), Form::LeftTransposed),
+            (a, b.transpose(), Form::RightTransposed),
+        ] {
+            assert!(values(Host.product(a, b, form, DType::F32)) == expected, "{rows}, {depth}, {columns}, {form:?}");
+        }
+    }
+}
+
+#[test]
+fn the_number_of_threads_leaves_no_mark() {
+    let on = |threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| Family::ALL.map(|family| trial(Kernels::all(&Host), DType::F32, (512, 8)).results(family)))
+    };
+    assert!(on(1) == on(3));
+}
+
+#[test]
+fn views_are_read_and_their_parent_is_left_alone() {
+    let parent = wave([6, 20], 0.37);
+    let before = values(parent.clone());
+    for view in [parent.clone().narrow(0, 0, 2), parent.clone().narrow(0, 3, 2), parent.clone().transpose()] {
+        let (ours, twin) = (Host.gelu_backward(view.clone(), view.clone()), Plain.gelu_backward(view.clone(), view));
+        assert!(values(ours - twin).iter().all(|error| error.abs() < 1e-6));
+    }
+    assert_eq!(values(parent), before);
+}
+
+#[test]
+fn a_nan_is_not_swallowed() {
+    let x = tensor(vec![0.0, f32::NAN, 1.0], [1, 3], &Device::flex());
+    assert!(values(Host.gelu(x))[1].is_nan());
+}
