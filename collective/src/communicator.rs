@@ -116,8 +116,15 @@ impl<B: Buffer> Communicator<B> {
 
         let sends = node.clone().flat_map(|rank| from(rank, relayed.clone())).collect();
         let due = owners().map(|owner| (topology.relay(node, owner), lengths[owner])).collect();
-        let mut parts = self.exchange(sends, due)?;
-        Ok(if parts.len() == 1 { parts.remove(0) } else { B::concat(parts) })
+        self.exchange(sends, due).map(joined)
+    }
+
+    /// As [`Communicator::all_gather`], for rank `to` alone.
+    pub fn gather(&mut self, mine: Option<B>, lengths: &[usize], to: usize) -> Result<Option<B>> {
+        let is_mine = to == self.topology.rank();
+        let due = lengths.iter().copied().enumerate().filter(|&(_, length)| is_mine && length > 0).collect();
+        let parts = self.exchange(mine.map(|mine| (to, mine)).into_iter().collect(), due)?;
+        Ok(is_mine.then(|| joined(parts)))
     }
 
     /// [`Transport::exchange`], where a rank may also write to itself.
@@ -131,6 +138,10 @@ impl<B: Buffer> Communicator<B> {
         let next = |(rank, _)| if rank == me { kept.next() } else { received.next() };
         Ok(receives.into_iter().map(next).map(|buffer| buffer.expect("one buffer for each receive")).collect())
     }
+}
+
+fn joined<B: Buffer>(mut parts: Vec<B>) -> B {
+    if parts.len() == 1 { parts.remove(0) } else { B::concat(parts) }
 }
 
 /// Each item, labelled with `rank`.

@@ -6,6 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -42,6 +43,12 @@ pub struct LoaderConfig {
 pub struct Loader {
     batches: mpsc::Receiver<Result<Vec<Sample>>>,
     failure: Option<Error>,
+    downloads: Arc<Downloads>,
+}
+
+struct Downloads {
+    turns: Semaphore,
+    bytes: AtomicU64,
 }
 
 impl Loader {
@@ -54,18 +61,24 @@ impl Loader {
         dataset.robot().check_fits(config.width)?;
 
         let (sender, batches) = mpsc::channel(BATCHES_READY);
-        let (runtime, dataset) = (runtime()?, dataset.clone());
+        let downloads = Arc::new(Downloads { turns: Semaphore::new(DOWNLOADS_IN_FLIGHT), bytes: AtomicU64::new(0) });
+        let (runtime, dataset, shared) = (runtime()?, dataset.clone(), downloads.clone());
         let run = move || {
             runtime.block_on(async {
                 tokio::select! {
                     () = sender.closed() => {}
-                    Err(error) = produce(dataset, config, &sender) => drop(sender.send(Err(error)).await),
+                    Err(error) = produce(dataset, config, shared, &sender) => drop(sender.send(Err(error)).await),
                 }
             })
         };
         let spawned = std::thread::Builder::new().name("loader".into()).spawn(run);
         spawned.map_err(|error| Error::System(format!("cannot start the loader's thread: {error}")))?;
-        Ok(Loader { batches, failure: None })
+        Ok(Loader { batches, failure: None, downloads })
+    }
+
+    /// What it has downloaded so far, for later steps too.
+    pub fn bytes_read(&self) -> u64 {
+        self.downloads.bytes.load(Relaxed)
     }
 
     /// The next step's samples for this rank's slots, in order. After an error, every call returns that error.
@@ -76,8 +89,13 @@ impl Loader {
     }
 }
 
-async fn produce(dataset: Dataset, config: LoaderConfig, batches: &mpsc::Sender<Result<Vec<Sample>>>) -> Result<()> {
-    let mut planner = Planner::new(&dataset, &config)?;
+async fn produce(
+    dataset: Dataset,
+    config: LoaderConfig,
+    downloads: Arc<Downloads>,
+    batches: &mpsc::Sender<Result<Vec<Sample>>>,
+) -> Result<()> {
+    let mut planner = Planner::new(&dataset, &config, downloads)?;
     let mut planned: VecDeque<_> = (0..STEPS_PLANNED).map(|_| planner.next_step()).collect();
     while let Some(step) = planned.pop_front() {
         let mut batch = Vec::with_capacity(step.len());
@@ -105,11 +123,11 @@ struct Planner {
     /// The shard of each training group, and its index there.
     places: Vec<(usize, usize)>,
     in_use: HashMap<usize, Weak<SharedGroup>>,
-    downloads: Arc<Semaphore>,
+    downloads: Arc<Downloads>,
 }
 
 impl Planner {
-    fn new(dataset: &Dataset, config: &LoaderConfig) -> Result<Planner> {
+    fn new(dataset: &Dataset, config: &LoaderConfig, downloads: Arc<Downloads>) -> Result<Planner> {
         let shards = &dataset.manifest().shards;
         let training = (0..shards.len()).filter(|&shard| !shards[shard].held_out);
         let places: Vec<_> = training.flat_map(|s| (0..shards[s].groups.len()).map(move |index| (s, index))).collect();
@@ -122,7 +140,7 @@ impl Planner {
             lanes: vec![VecDeque::new(); config.slots.len()],
             places,
             in_use: HashMap::new(),
-            downloads: Arc::new(Semaphore::new(DOWNLOADS_IN_FLIGHT)),
+            downloads,
         })
     }
 
@@ -160,15 +178,17 @@ struct SharedGroup {
 }
 
 impl SharedGroup {
-    fn request(&self, dataset: &Dataset, downloads: &Arc<Semaphore>) {
+    fn request(&self, dataset: &Dataset, downloads: &Arc<Downloads>) {
         if self.requested.replace(true) {
             return;
         }
         let (dataset, downloads, shard, index) = (dataset.clone(), downloads.clone(), self.shard, self.index);
         let download = async move {
-            let _turn = downloads.acquire().await;
+            let _turn = downloads.turns.acquire().await;
             let shard = &dataset.manifest().shards[shard];
-            dataset.fetch_group(shard, &shard.groups[index]).await
+            let bytes = dataset.fetch_group(shard, &shard.groups[index]).await?;
+            downloads.bytes.fetch_add(bytes.len() as u64, Relaxed);
+            Ok(bytes)
         };
         let (task, handle) = download.remote_handle();
         tokio::spawn(task);

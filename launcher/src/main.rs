@@ -1,5 +1,6 @@
 //! The `lockstep` binary: the command line, the supervisors of a job's ranks, and job files for schedulers.
 
+mod bench;
 mod check;
 mod cli;
 mod console;
@@ -50,6 +51,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Check { train, size } => check::run(&train, size)?,
         Command::Submit(scheduler) => submit::run(*scheduler)?,
         Command::Drill(arguments) => drill::run(&arguments)?,
+        Command::Bench(command) => bench::run(command, &console)?,
         Command::Data(command) => data::run(command, &console)?,
         Command::Status { run, json } => runs::status(&run, json)?,
         Command::Metrics { run } => runs::metrics(&run)?,

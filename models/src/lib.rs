@@ -27,6 +27,15 @@ pub use weights::{GradientSink, Weights};
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+/// A transformer that has a backward pass of its own.
+#[derive(Clone, Copy)]
+pub struct Stage {
+    pub dim: usize,
+    pub heads: usize,
+    /// Of its products.
+    pub dtype: DType,
+}
+
 /// An f32 tensor of row-major `values`.
 pub fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::from_data(TensorData::new(values, shape), device)

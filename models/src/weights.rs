@@ -13,11 +13,13 @@ use crate::rule::{Input, with_gradient};
 /// parameter that the loss does not reach.
 pub type GradientSink = Arc<dyn Fn(usize, Tensor<1>) + Send + Sync>;
 
+#[derive(Clone)]
 pub struct Weights {
     values: Arc<[Tensor<1>]>,
     tracking: Option<RefCell<Tracking>>,
 }
 
+#[derive(Clone)]
 struct Tracking {
     sink: GradientSink,
     anchor: Option<Tensor<2>>,

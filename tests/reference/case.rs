@@ -33,12 +33,16 @@ impl Case {
         let mut recipe = config["recipe"].clone();
         recipe["skip_grad_norm"] = recipe["skip_norm"].clone();
         (recipe["max_skips"], recipe["revive_every"]) = (100.into(), 0.into());
-        let device = Hardware::best().device(0);
+        let (hardware, model) = (Hardware::best(), Fact::new(serde_json::from_value(config["model"].clone()).unwrap()));
+        let device = hardware.device(0);
+        // Its verdicts are part of the output, where tests/gpu/run looks for them.
+        tracing_subscriber::fmt().try_init().ok();
+        hardware.check_kernels(&device, &[model.stages(DType::F32), model.stages(DType::BF16)].concat(), false, true);
         println!("{} on {device:?}", folder.display());
         Case {
             folder: folder.into(),
             files: ["weights", "inputs", "expected"].map(|name| read(&format!("{name}.safetensors"))),
-            model: Fact::new(serde_json::from_value(config["model"].clone()).unwrap()),
+            model,
             steps: recipe["total_steps"].as_u64().unwrap(),
             recipe: serde_json::from_value(recipe).unwrap(),
             device,

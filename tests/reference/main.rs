@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use burn::tensor::{DType, Tensor};
 use lockstep_models::fact::{LOSS_TERMS, Losses, Observation, revive_codes};
 use lockstep_models::{GradientSink, values};
-use lockstep_trainer::{Layout, Link, Replica, Report};
+use lockstep_trainer::{Gradients, Layout, Link, Replica, Report};
 
 use case::{Case, cases};
 
@@ -126,9 +126,10 @@ fn five_optimizer_steps_match() {
         let (mut losses, mut rates) = (Vec::new(), Vec::new());
         for (index, scale) in case.values("extra.loss_scale").into_iter().enumerate() {
             let weights = replica.weights(DType::F32);
-            let pass = |sample, sink: &_| {
+            let pass = |sample, gradients: &Gradients| {
                 let share = f64::from(scale) / samples as f64;
-                let Losses { terms, usage } = case.model.backward(&weights, &case.batch(sample, 1), share, sink);
+                let Losses { terms, usage } =
+                    gradients.collect(|sink| case.model.backward(&weights, &case.batch(sample, 1), share, sink));
                 Report { losses: terms, counts: usage }
             };
             let totals = replica.backward(samples, pass, || false).unwrap();

@@ -1,12 +1,13 @@
 //! All that the step loop knows of a model.
 
+use burn::tensor::{DType, Tensor};
 use lockstep_dataset::{HeldOutEpisode, Random, Sample};
-use lockstep_models::{GradientSink, Init, Parameter, Weights};
+use lockstep_models::{GradientSink, Init, Parameter, Stage, Weights};
 
 use crate::video::Clip;
 use crate::{Metrics, Replica, Report};
 
-pub trait Family {
+pub trait Family: Send + Sync {
     fn parameters(&self) -> &[Parameter];
 
     /// Parameters that learn at a rate of their own.
@@ -18,8 +19,17 @@ pub trait Family {
     /// Blocks in a sample, and the width that its rows are padded to.
     fn sample_shape(&self) -> (usize, usize);
 
-    /// Sends `sink` this micro-batch's share of the gradient of the global batch's mean loss.
-    fn backward(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Report;
+    /// The parts of the model that have a backward pass of their own, in the order in which they run.
+    fn stages(&self, compute: DType) -> Vec<Stage>;
+
+    fn flops_per_sample(&self) -> f64;
+
+    /// All that a micro-batch's passes read but the weights, its noise included. The length is always the same.
+    fn inputs(&self, batch: MicroBatch) -> Vec<f32>;
+
+    /// Sends `sink` one stage's part of this micro-batch's share of the gradient of the global batch's mean loss. The
+    /// stages' reports add up. It may be recorded and replayed, so nothing that it does may depend on a tensor's values.
+    fn backward(&self, stage: usize, weights: &Weights, inputs: &Tensor<1>, sink: &GradientSink) -> Report;
 
     /// Runs on every rank after each update. `counts` has the sums of [`Report::counts`] since this last cleared it.
     fn maintain(&self, step: u64, counts: &mut [u64], replica: &mut Replica);

@@ -11,25 +11,33 @@
 //! # Ok::<(), lockstep_trainer::Error>(())
 //! ```
 
+mod bench;
+mod bundle;
 mod checkpoint;
 mod config;
 mod error;
 mod fact;
 mod family;
+mod feeder;
 mod hardware;
 mod job;
 mod monitor;
+mod passes;
 mod replica;
 mod run;
+mod speed;
+mod stepper;
+mod stopwatch;
 mod train;
 mod video;
 
+pub use bench::{CollectiveBench, LoaderBench, StepBench, bench_collective, bench_loader, bench_step};
 pub use checkpoint::{Checkpoint, Divergence, Shares};
 pub use config::{Config, ConfigSource, OptimizerConfig, RecoveryConfig};
 pub use error::{Error, Result};
 pub use fact::{ScoreOptions, Scores, score_run};
 pub use hardware::Hardware;
 pub use job::{Activity, Event, Fault, Job, Metrics, Seat, Supervisor};
-pub use replica::{Layout, Link, Replica, Report, Totals};
+pub use replica::{Gradients, Layout, Link, Replica, Report, Totals};
 pub use run::{Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status, Writer};
 pub use train::train;

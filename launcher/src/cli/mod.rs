@@ -1,5 +1,6 @@
 //! What the user can type.
 
+mod bench;
 mod jobs;
 
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use lockstep_dataset::ActionKind;
 
+pub use bench::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
 pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
@@ -51,6 +53,9 @@ pub enum Command {
     Submit(Box<Scheduler>),
     /// Train briefly on this machine under faults, and compare with an undisturbed run
     Drill(Drill),
+    /// Time a step, the loader or the built-in collective
+    #[command(subcommand)]
+    Bench(Bench),
     /// Show where a run stands
     Status {
         run: String,

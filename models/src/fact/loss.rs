@@ -22,26 +22,42 @@ pub struct Losses {
 
 impl Fact {
     /// Sends `sink` the gradient of `scale` times the sum of the samples' totals.
-    ///
-    /// No gradient crosses between the stages, so each has a backward pass of its own. The coarse stage's
-    /// activations are freed, and its gradients can travel, while the rollout runs.
     pub fn backward(&self, weights: &Weights, batch: &Batch, scale: f64, sink: &GradientSink) -> Losses {
-        let descend = |loss: Tensor<2>| {
-            (loss.clone().sum_dim(0) * scale).backward();
-            constant(&loss)
+        let coarse = self.stage_backward(0, weights, batch, scale, sink);
+        let Some(force) = self.force.as_ref().map(|_| self.stage_backward(1, weights, batch, scale, sink)) else {
+            return coarse;
         };
-        let [action, state] = self.coarse_terms(&weights.tracked(sink), batch);
-        let mut total = descend(action.clone() + state.clone());
-        let (mut touch_terms, mut usage) = ([(); 3].map(|()| total.zeros_like()), None);
-        if let Some(force) = &self.force {
-            let inputs = batch.force.as_ref().expect("a model with a force stage is given touch");
-            let (terms, counts) = self.force_terms(force, weights, &weights.tracked(sink), batch, inputs);
-            let [flow, vq, commitment] = terms.clone();
-            total = total + descend(flow + vq + commitment * self.config.commitment);
-            (touch_terms, usage) = (terms, Some(counts));
-        }
-        let terms = [total, action, state].into_iter().chain(touch_terms).map(|term| constant(&term));
-        Losses { terms: Tensor::cat(terms.collect(), 1), usage }
+        Losses { terms: coarse.terms + force.terms, usage: force.usage }
+    }
+
+    /// The part of that which belongs to one of [`Fact::stages`].
+    ///
+    /// No gradient crosses between the stages. So the coarse stage's activations are freed, and its gradients can
+    /// travel, while the rollout runs.
+    pub fn stage_backward(
+        &self,
+        stage: usize,
+        weights: &Weights,
+        batch: &Batch,
+        scale: f64,
+        sink: &GradientSink,
+    ) -> Losses {
+        let (tracked, [samples, _]) = (weights.tracked(sink), batch.tau.dims());
+        let zeros = |terms| Tensor::zeros([samples, terms], &weights.device());
+        let (total, terms, usage) = match self.force.as_ref().filter(|_| stage > 0) {
+            None => {
+                let [action, state] = self.coarse_terms(&tracked, batch);
+                (action.clone() + state.clone(), vec![action, state, zeros(3)], None)
+            }
+            Some(force) => {
+                let inputs = batch.force.as_ref().expect("a model with a force stage is given touch");
+                let ([flow, vq, commitment], usage) = self.force_terms(force, weights, &tracked, batch, inputs);
+                let total = flow.clone() + vq.clone() + commitment.clone() * self.config.commitment;
+                (total, vec![zeros(2), flow, vq, commitment], Some(usage))
+            }
+        };
+        (total.clone().sum_dim(0) * scale).backward();
+        Losses { terms: Tensor::cat([total].iter().chain(&terms).map(constant).collect(), 1), usage }
     }
 
     fn coarse_terms(&self, w: &Weights, batch: &Batch) -> [Tensor<2>; 2] {

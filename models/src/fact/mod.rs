@@ -17,6 +17,9 @@ pub use loss::{LOSS_TERMS, Losses};
 pub use sampler::{Plan, Prediction};
 pub use vq::revive_codes;
 
+use burn::tensor::DType;
+
+use crate::Stage;
 use crate::parameters::{Parameter, Scope};
 
 pub struct Fact {
@@ -41,6 +44,13 @@ impl Fact {
     /// Gradients arrive roughly from the last of these to the first.
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
+    }
+
+    /// The coarse stage, with products in `compute`, and the force stage if there is one.
+    pub fn stages(&self, compute: DType) -> Vec<Stage> {
+        let FactConfig { dim, heads, force_dim, force_heads, use_force, .. } = self.config;
+        let force = use_force.then_some(Stage { dim: force_dim, heads: force_heads, dtype: DType::F32 });
+        [Stage { dim, heads, dtype: compute }].into_iter().chain(force).collect()
     }
 
     /// The tactile codebook's place among the parameters.

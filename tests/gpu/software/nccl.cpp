@@ -47,7 +47,7 @@ thread_local std::vector<std::function<void()>> deferred;
 
 extern "C" {
 int ncclGetUniqueId(Id *id) {
-    std::snprintf(id->folder, sizeof id->folder, "%s/messages-XXXXXX", std::getenv("STAND_IN_KERNELS"));
+    std::snprintf(id->folder, sizeof id->folder, "%s/messages-XXXXXX", std::getenv("SOFTWARE_KERNELS"));
     return mkdtemp(id->folder) ? 0 : INVALID_ARGUMENT;
 }
 

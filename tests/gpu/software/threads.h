@@ -3,10 +3,10 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
-#include <cstddef>
-#include <cstdlib>
-#include <cstring>
+#include <initializer_list>
 #include <utility>
+
+using std::size_t;
 
 struct dim3 {
     unsigned x, y, z;
@@ -16,7 +16,7 @@ static dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace software {
 // An H100's limits.
 constexpr size_t MAX_THREADS = 1024, MAX_SHARED = 232448, MAX_GRID_Y_AND_Z = 65535;
-constexpr size_t STACK = 128 << 10;
+constexpr size_t STACK = 64 << 10;
 
 struct Barrier {
     unsigned members, arrived, round;
@@ -79,7 +79,7 @@ __attribute__((noinline)) static void resume(Thread &thread) {
     if (thread.is_made) _longjmp(thread.where, 1);
     thread.is_made = true;
     getcontext(&thread.start);
-    thread.start.uc_stack = {std::malloc(STACK), 0, STACK};
+    thread.start.uc_stack = {__builtin_malloc(STACK), 0, STACK};
     makecontext(&thread.start, serve, 0), setcontext(&thread.start);
 }
 
@@ -112,12 +112,12 @@ static const char *run_grid(const size_t *geometry, size_t shared_bytes) {
     if (count * geometry[0] * geometry[1] * geometry[2] == 0) return "the launch has no thread";
     if (count > MAX_THREADS || shared_bytes > MAX_SHARED) return "the block is too large";
     if (gridDim.y > MAX_GRID_Y_AND_Z || gridDim.z > MAX_GRID_Y_AND_Z) return "the grid is too large";
-    std::memset(shared, 0xff, MAX_SHARED);
+    __builtin_memset(shared, 0xff, MAX_SHARED);
     for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++) {
         for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++) {
             for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
                 // All ones is a NaN in any type, which shows where a kernel reads what it has not written.
-                std::memset(shared, 0xff, shared_bytes);
+                __builtin_memset(shared, 0xff, shared_bytes);
                 if (!run_block(count)) return "threads wait for one another for ever";
             }
         }
@@ -130,7 +130,7 @@ static const char *run_grid(const size_t *geometry, size_t shared_bytes) {
 
 template <class V> V argument(void *bytes) {
     V value;
-    return std::memcpy(&value, bytes, sizeof value), value;
+    return __builtin_memcpy(&value, bytes, sizeof value), value;
 }
 
 template <auto KERNEL, class = decltype(KERNEL)> struct Entry;

@@ -3,19 +3,43 @@
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use burn::tensor::{StreamId, Tensor};
 use lockstep_dataset::Store;
 use lockstep_models::values;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::{Entry, File, Progress, Share, key, sha256};
-use crate::replica::Part;
+use crate::replica::{Part, Pending};
 use crate::{Activity, Error, Event, Layout, Replica, Result, Supervisor};
 
 pub struct Saver {
     store: Store,
     supervisor: Arc<dyn Supervisor>,
     upload: Option<JoinHandle<()>>,
+    /// The GPU stream on which all uploads read.
+    stream: StreamId,
+}
+
+/// One part of one bucket, still on its device.
+enum Held {
+    /// Every rank has them, and says whether it is the one to upload them.
+    Weights(Tensor<1>, bool),
+    Moment(Pending<Option<Tensor<1>>>),
+}
+
+impl Held {
+    /// Adds all weights to `checksum`, by which the ranks' copies are compared.
+    fn into_mine(self, checksum: &mut crc32fast::Hasher) -> Result<Option<Vec<f32>>> {
+        match self {
+            Held::Moment(gathered) => Ok(gathered.wait()?.map(values)),
+            Held::Weights(weights, is_mine) => {
+                let weights = values(weights);
+                checksum.update(bytemuck::cast_slice(&weights));
+                Ok(is_mine.then_some(weights))
+            }
+        }
+    }
 }
 
 /// One part of one bucket, on the host. It becomes one file.
@@ -27,33 +51,39 @@ struct Snapshot {
 
 impl Saver {
     pub fn new(store: &Store, supervisor: &Arc<dyn Supervisor>) -> Self {
-        Self { store: store.clone(), supervisor: supervisor.clone(), upload: None }
+        Self { store: store.clone(), supervisor: supervisor.clone(), upload: None, stream: StreamId::allocate() }
     }
 
-    /// All ranks must call this together. It first waits for the upload before, so that memory stays bounded.
-    pub fn save(&mut self, replica: &Replica, progress: &Progress) -> Result<()> {
+    /// All ranks must call this together. It only holds on to the tensors as they are, and the thread that it starts
+    /// does the rest. It first waits for the upload before, so that memory stays bounded.
+    pub fn save(&mut self, replica: &Replica, progress: &Progress) {
         self.finish();
+        let (rank, ranks) = (replica.link.rank, replica.link.ranks);
         let files = (0..replica.layout.buckets.len()).flat_map(|bucket| Part::ALL.map(|part| (bucket, part)));
-        let (mut mine, mut weights) = (Vec::new(), crc32fast::Hasher::new());
-        for (index, (bucket, part)) in files.enumerate() {
-            let whole = replica.whole(part, bucket)?;
-            let is_mine = index % replica.link.ranks == replica.link.rank;
-            let values = if is_mine || part == Part::Weights { values(whole) } else { continue };
-            if part == Part::Weights {
-                weights.update(bytemuck::cast_slice(&values));
-            }
-            mine.extend(is_mine.then_some(Snapshot { part, bucket, values }));
-        }
-        let (store, supervisor) = (self.store.clone(), self.supervisor.clone());
-        let (layout, progress) = (replica.layout.clone(), progress.clone());
-        self.upload = Some(std::thread::spawn(move || {
-            let files = mine.into_iter().map(|snapshot| snapshot.upload(&layout, &store, progress.step));
-            supervisor.report(match files.inspect(|_| supervisor.progressed()).collect() {
-                Ok(files) => Event::Saved(Share { progress, replica: weights.finalize(), files }),
+        let held = files.enumerate().map(|(index, (bucket, part))| {
+            let held = match part.moment() {
+                None => Held::Weights(replica.masters[bucket].clone(), index % ranks == rank),
+                Some(moment) => Held::Moment(replica.gather_moment(moment, bucket, index % ranks)),
+            };
+            (bucket, part, held)
+        });
+        let (held, store, supervisor) = (held.collect::<Vec<_>>(), self.store.clone(), self.supervisor.clone());
+        let (layout, progress, stream) = (replica.layout.clone(), progress.clone(), self.stream);
+        let upload = move || {
+            let (mut files, mut weights) = (Vec::new(), crc32fast::Hasher::new());
+            let outcome = held.into_iter().try_for_each(|(bucket, part, held)| {
+                if let Some(values) = held.into_mine(&mut weights)? {
+                    files.push(Snapshot { part, bucket, values }.upload(&layout, &store, progress.step)?);
+                    supervisor.progressed();
+                }
+                Ok(())
+            });
+            supervisor.report(match outcome {
+                Ok(()) => Event::Saved(Share { progress, replica: weights.finalize(), files }),
                 Err(error) => Event::Failed(Error::into(error)),
             });
-        }));
-        Ok(())
+        };
+        self.upload = Some(std::thread::spawn(move || stream.executes(upload)));
     }
 
     /// Waits for the upload in flight, whose outcome goes to the supervisor.

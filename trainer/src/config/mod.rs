@@ -16,7 +16,8 @@ use serde_json::Value;
 pub use source::ConfigSource;
 
 /// Keys, and tables of keys, that leave no mark on the weights.
-const FREE_TO_CHANGE: [&str; 6] = ["device", "optimizer.max_skips", "checkpoint.", "eval.", "collective.", "recovery."];
+const FREE_TO_CHANGE: [&str; 7] =
+    ["device", "cuda.graphs", "optimizer.max_skips", "checkpoint.", "eval.", "collective.", "recovery."];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
@@ -34,6 +35,8 @@ pub struct Config {
     /// Older runs do not store it.
     #[serde(default)]
     pub recovery: RecoveryConfig,
+    #[serde(default)]
+    pub cuda: CudaConfig,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +102,19 @@ pub struct RecoveryConfig {
     pub hang_seconds: u64,
     pub join_seconds: u64,
     pub grace_seconds: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CudaConfig {
+    pub fused: bool,
+    pub graphs: bool,
+    pub tf32: bool,
+}
+
+impl Default for CudaConfig {
+    fn default() -> Self {
+        Self { fused: true, graphs: true, tf32: false }
+    }
 }
 
 impl Precision {

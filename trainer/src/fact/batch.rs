@@ -1,18 +1,19 @@
 //! From samples to FACT's inputs. Every draw is keyed by seed, step, slot and purpose, and never by rank.
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use lockstep_dataset::{HORIZON, Random, Sample, TOUCH_FRAMES};
 use lockstep_models::fact::{Batch, FactConfig, ForceBatch, Observation};
 use lockstep_models::tensor;
 
 use super::FactFamily;
+use crate::bundle::{Bundle, Unbundler};
 use crate::family::MicroBatch;
 
 impl FactFamily {
-    pub(super) fn training_batch(&self, batch: &MicroBatch, device: &Device) -> Batch {
-        let (model, samples) = (&self.config.model, batch.samples);
+    /// In the order in which [`FactFamily::batch`] takes them out.
+    pub(super) fn bundle(&self, batch: &MicroBatch) -> Vec<f32> {
+        let (model, samples, mut bundle) = (&self.config.model, batch.samples, Bundle::default());
         let FactConfig { blocks, width, .. } = *model;
-        let (per_block, flow) = ([samples.len(), blocks], [samples.len(), blocks, 2, HORIZON, width]);
         let draw = |purpose: &str, each: usize, draw: &dyn Fn(&mut Random) -> f32| -> Vec<f32> {
             let of_slot = |slot: usize| {
                 let mut random = Random::new(self.config.seed, batch.step, slot as u64, purpose);
@@ -22,62 +23,92 @@ impl FactFamily {
         };
         let noise = |purpose, chunks: usize| draw(purpose, blocks * chunks * HORIZON * width, &Random::normal);
 
-        let force = model.use_force.then(|| {
+        self.bundle_observation(samples, &mut bundle);
+        bundle.add(samples.iter().map(|sample| &sample.target));
+        bundle.add(samples.iter().map(|sample| first_ones(sample.real_blocks, blocks)));
+        bundle.add([draw("tau", blocks, &noise_level)]);
+        bundle.add([noise("noise", 2)]);
+        if model.use_force {
             let refinement = draw("delay", blocks, &|random| random.below(model.offsets().len() as u64) as f32);
             let offset =
                 |sample: usize, block: usize| refinement[sample * blocks + block] as usize * model.refine_every;
             let kept = |random: &mut Random| f32::from(random.uniform() >= model.tactile_dropout as f32);
-            let indices = TensorData::new(refinement.iter().map(|&index| index as i32).collect(), [refinement.len()]);
-            ForceBatch {
-                tactile: self.touch(samples, offset, device),
-                refinement: Tensor::from_data(indices, device),
-                keep: tensor(draw("tactile dropout", blocks, &kept), per_block, device),
-                tau: tensor(draw("force tau", blocks, &|r| model.tau_split as f32 * noise_level(r)), per_block, device),
-                noise: tensor(noise("force noise", 1), [samples.len(), blocks, HORIZON, width], device),
-                memory_noise: tensor(noise("memory noise", 2), flow, device),
-            }
-        });
-        let real = samples.iter().flat_map(|sample| first_ones(sample.real_blocks, blocks));
+            bundle.add([self.windows(samples, offset)]);
+            bundle.add([refinement]);
+            bundle.add([draw("tactile dropout", blocks, &kept)]);
+            bundle.add([draw("force tau", blocks, &|random| model.tau_split as f32 * noise_level(random))]);
+            bundle.add([noise("force noise", 1)]);
+            bundle.add([noise("memory noise", 2)]);
+        }
+        bundle.0
+    }
+
+    pub(super) fn batch(&self, bundle: &Tensor<1>, samples: usize) -> Batch {
+        let FactConfig { blocks, width, use_force, fingers, tactile_channels, tactile_frames, .. } = self.config.model;
+        let (per_block, flow, mut next) =
+            ([samples, blocks], [samples, blocks, 2, HORIZON, width], Unbundler::new(bundle));
         Batch {
-            observation: self.observation(samples, device),
-            target: tensor(joined(samples, |sample| &sample.target), flow, device),
-            block_mask: tensor(real.collect(), per_block, device),
-            tau: tensor(draw("tau", blocks, &noise_level), per_block, device),
-            noise: tensor(noise("noise", 2), flow, device),
-            force,
+            observation: self.unbundle_observation(&mut next, samples, blocks),
+            target: next.take(flow),
+            block_mask: next.take(per_block),
+            tau: next.take(per_block),
+            noise: next.take(flow),
+            force: use_force.then(|| ForceBatch {
+                tactile: next.take([samples, blocks, tactile_frames, fingers, tactile_channels]),
+                refinement: next.take([samples * blocks]).int(),
+                keep: next.take(per_block),
+                tau: next.take(per_block),
+                noise: next.take([samples, blocks, HORIZON, width]),
+                memory_noise: next.take(flow),
+            }),
         }
     }
 
     pub(super) fn observation(&self, samples: &[Sample], device: &Device) -> Observation {
+        let mut bundle = Bundle::default();
+        self.bundle_observation(samples, &mut bundle);
+        let (length, blocks) = (bundle.0.len(), samples[0].state.len() / self.config.model.width);
+        self.unbundle_observation(&mut Unbundler::new(&tensor(bundle.0, [length], device)), samples.len(), blocks)
+    }
+
+    fn bundle_observation(&self, samples: &[Sample], bundle: &mut Bundle) {
+        let (robot, width) = (self.dataset.robot(), self.config.model.width);
+        bundle.add(samples.iter().map(|sample| &sample.latent));
+        bundle.add(samples.iter().map(|sample| &sample.state));
+        for names in [&robot.action_names, &robot.state_names] {
+            bundle.add(samples.iter().map(|_| first_ones(names.len(), width)));
+        }
+    }
+
+    fn unbundle_observation(&self, next: &mut Unbundler, samples: usize, blocks: usize) -> Observation {
         let FactConfig { latent: [channels, height, breadth], width, .. } = self.config.model;
-        let (count, blocks, robot) = (samples.len(), samples[0].state.len() / width, self.dataset.robot());
-        let mask = |real| tensor(first_ones(real, width).collect::<Vec<_>>().repeat(count), [count, width], device);
         Observation {
-            latent: tensor(joined(samples, |s| &s.latent), [count, blocks, channels, height, breadth], device),
-            state: tensor(joined(samples, |sample| &sample.state), [count, blocks, width], device),
-            action_mask: mask(robot.action_names.len()),
-            state_mask: mask(robot.state_names.len()),
+            latent: next.take([samples, blocks, channels, height, breadth]),
+            state: next.take([samples, blocks, width]),
+            action_mask: next.take([samples, width]),
+            state_mask: next.take([samples, width]),
             text: None,
         }
     }
 
-    /// For each sample and block, the window of touch that ends `offset(sample, block)` frames after the anchor.
-    pub(super) fn touch(
-        &self,
-        samples: &[Sample],
-        offset: impl Fn(usize, usize) -> usize,
-        device: &Device,
-    ) -> Tensor<5> {
+    /// For each sample and block, the window of touch that ends `offset` frames after the anchor.
+    pub(super) fn touch(&self, samples: &[Sample], offset: usize, device: &Device) -> Tensor<5> {
+        let (FactConfig { fingers, tactile_channels, tactile_frames, .. }, windows) =
+            (&self.config.model, self.windows(samples, |_, _| offset));
+        let blocks = windows.len() / (samples.len() * tactile_frames * fingers * tactile_channels);
+        tensor(windows, [samples.len(), blocks, *tactile_frames, *fingers, *tactile_channels], device)
+    }
+
+    fn windows(&self, samples: &[Sample], offset: impl Fn(usize, usize) -> usize) -> Vec<f32> {
         let FactConfig { fingers, tactile_channels, tactile_frames, .. } = self.config.model;
-        let frame = fingers * tactile_channels;
-        let (blocks, mut windows) = (samples[0].touch.len() / (TOUCH_FRAMES * frame), Vec::new());
+        let (frame, mut windows) = (fingers * tactile_channels, Vec::new());
         for (index, sample) in samples.iter().enumerate() {
             for (block, frames) in sample.touch.chunks_exact(TOUCH_FRAMES * frame).enumerate() {
                 let end = HORIZON + offset(index, block);
                 windows.extend_from_slice(&frames[(end - tactile_frames) * frame..end * frame]);
             }
         }
-        tensor(windows, [samples.len(), blocks, tactile_frames, fingers, tactile_channels], device)
+        windows
     }
 }
 
@@ -86,12 +117,8 @@ fn noise_level(random: &mut Random) -> f32 {
     0.001 + 0.999 * libm::powf(random.uniform(), 2.0 / 3.0)
 }
 
-fn first_ones(ones: usize, length: usize) -> impl Iterator<Item = f32> {
-    (0..length).map(move |index| f32::from(index < ones))
-}
-
-fn joined(samples: &[Sample], field: impl Fn(&Sample) -> &[f32]) -> Vec<f32> {
-    samples.iter().map(field).collect::<Vec<_>>().concat()
+fn first_ones(ones: usize, length: usize) -> Vec<f32> {
+    (0..length).map(|index| f32::from(index < ones)).collect()
 }
 
 #[cfg(test)]
@@ -115,7 +142,9 @@ mod tests {
         let loading = LoaderConfig { seed: 0, global_batch: 256, slots: 0..256, first_step: 0, blocks: 4, width: 64 };
         let samples = Loader::start(&dataset, loading).unwrap().next_batch().unwrap();
         let batch = MicroBatch { samples: &samples, step: 1, first_slot: 0 };
-        let batch = FactFamily::new(&config, &dataset).training_batch(&batch, &Device::flex());
+        let family = FactFamily::new(&config, &dataset);
+        let bundle = family.bundle(&batch);
+        let batch = family.batch(&tensor(bundle.clone(), [bundle.len()], &Device::flex()), samples.len());
         let force = batch.force.unwrap();
 
         assert!((mean(&values(batch.tau)) - 0.6).abs() < 0.03);

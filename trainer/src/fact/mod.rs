@@ -5,9 +5,10 @@ mod memory;
 mod open_loop;
 mod score;
 
+use burn::tensor::{DType, Tensor};
 use lockstep_dataset::{Dataset, HeldOutEpisode, Random};
 use lockstep_models::fact::{Fact, FactConfig, LOSS_TERMS, revive_codes};
-use lockstep_models::{GradientSink, Parameter, Weights};
+use lockstep_models::{GradientSink, Parameter, Stage, Weights};
 
 pub use memory::{parameter_count, peak_bytes};
 pub use score::{ScoreOptions, Scores, score_run};
@@ -47,9 +48,21 @@ impl Family for FactFamily {
         (self.config.model.blocks, self.config.model.width)
     }
 
-    fn backward(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Report {
-        let batch = self.training_batch(&batch, &weights.device());
-        let losses = self.model.backward(weights, &batch, 1.0 / self.config.batch.global as f64, sink);
+    fn stages(&self, compute: DType) -> Vec<Stage> {
+        self.model.stages(compute)
+    }
+
+    fn flops_per_sample(&self) -> f64 {
+        self.config.model.flops_per_sample()
+    }
+
+    fn inputs(&self, batch: MicroBatch) -> Vec<f32> {
+        self.bundle(&batch)
+    }
+
+    fn backward(&self, stage: usize, weights: &Weights, inputs: &Tensor<1>, sink: &GradientSink) -> Report {
+        let (batch, scale) = (self.batch(inputs, self.config.batch.micro), 1.0 / self.config.batch.global as f64);
+        let losses = self.model.stage_backward(stage, weights, &batch, scale, sink);
         Report { losses: losses.terms, counts: losses.usage }
     }
 

@@ -31,7 +31,7 @@ impl FactFamily {
             (0..2 * chunk).map(move |_| random.normal())
         });
         let noise = tensor(noise.collect(), [samples.len(), 1, 2, HORIZON, model.width], &device);
-        let touch = model.offsets().filter(|_| model.use_force).map(|at| self.touch(samples, |_, _| at, &device));
+        let touch = model.offsets().filter(|_| model.use_force).map(|at| self.touch(samples, at, &device));
         let predicted = self.model.predict(weights, &self.observation(samples, &device), noise, touch.collect());
 
         let repeats =

@@ -48,6 +48,9 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
     let hardware = if config.may_use_gpu() { Hardware::best() } else { Hardware { gpus: 0 } };
     hardware.check_libraries(1)?;
     let (family, device) = (FactFamily::new(config, &dataset), hardware.device(0));
+    if config.cuda.fused {
+        hardware.check_kernels(&device, &family.model.stages(config.precision.compute_type()), config.cuda.tf32, false);
+    }
     let parameters = family.model.parameters();
     checkpoint.check_fits(parameters, &url)?;
     let mut stored = read_weights(&run.store, &checkpoint, &device)?;
@@ -70,6 +73,7 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
         };
         for starts in starts.chunks(CHUNKS_AT_ONCE) {
             let forecast = family.forecast(&weights, &episode, &starts.iter().map(&mut sample).collect::<Vec<_>>());
+            Hardware::check_launches()?;
             let errors = family.errors(&forecast, |value| value.clamp(-1.0, 1.0));
             sums.resize(errors.len(), ("", 0.0));
             for (sum, (key, error)) in sums.iter_mut().zip(errors) {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use burn::backend::Flex;
 use burn::tensor::Device;
-use lockstep_collective::{Result, Secret, TcpListener, Transport};
-use lockstep_models::{tensor, values};
+use lockstep_collective::{Result, Secret, TcpListener, TcpMesh, Transport};
+use lockstep_models::tensor;
 
 use crate::replica::Flat;
 use crate::{Seat, Supervisor};
@@ -27,8 +28,11 @@ pub fn over_tcp(
     let listener = TcpListener::bind(seat.address)?;
     let addresses = supervisor.meet(listener.address()?.to_string())?;
     let addresses: Vec<_> = addresses.iter().map(|text| text.parse().expect("every rank gave an address")).collect();
-    let mut mesh = listener.connect(seat.rank, &addresses, &Secret::new(secret), timeout)?;
-    Ok(transport(move |sends, due| mesh.exchange(sends, due)))
+    Ok(over_mesh(listener.connect(seat.rank, &addresses, &Secret::new(secret), timeout)?))
+}
+
+pub fn over_mesh(mut mesh: TcpMesh) -> Box<dyn Transport<Flat>> {
+    transport(move |sends, due| mesh.exchange(sends, due))
 }
 
 impl<F> Transport<Flat> for InHostMemory<F>
@@ -36,8 +40,9 @@ where
     F: FnMut(&[(usize, &[f32])], &[(usize, usize)]) -> Result<Vec<Vec<f32>>> + Send,
 {
     fn exchange(&mut self, sends: Vec<(usize, Flat)>, due: &[(usize, usize)]) -> Result<Vec<Flat>> {
-        let sends: Vec<_> = sends.into_iter().map(|(rank, flat)| (rank, values(flat.0))).collect();
-        let sends: Vec<_> = sends.iter().map(|(rank, values)| (*rank, values.as_slice())).collect();
+        let in_place = |flat: Flat| flat.0.try_into_primitive::<Flex>().expect("a constant on the CPU");
+        let sends: Vec<_> = sends.into_iter().map(|(rank, flat)| (rank, in_place(flat))).collect();
+        let sends: Vec<_> = sends.iter().map(|(rank, part)| (*rank, part.as_slice().expect("flat f32"))).collect();
         let received = (self.0)(&sends, due)?.into_iter().zip(due);
         Ok(received.map(|(values, &(_, length))| Flat(tensor(values, [length], &Device::flex()))).collect())
     }

@@ -2,13 +2,15 @@
 
 mod cpu;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub mod cuda;
 mod join;
 mod preflight;
 
-use burn::tensor::Device;
+use burn::tensor::{Device, StreamId, Tensor};
+use lockstep_models::Stage;
 use serde::{Deserialize, Serialize};
 
+pub use cpu::over_mesh;
 #[cfg(feature = "cuda")]
 pub use cuda::gpu_model;
 pub use join::join;
@@ -63,6 +65,51 @@ impl Hardware {
     /// What `precision = "auto"` means here.
     pub(crate) fn precision(&self) -> Precision {
         if self.gpus > 0 { Precision::Bf16 } else { Precision::F32 }
+    }
+
+    /// One rank's FLOPs a second: a GPU's by its data sheet, a CPU's as measured now.
+    pub(crate) fn peak_flops(&self, local_rank: usize) -> Option<f64> {
+        match local_rank.checked_rem(self.gpus) {
+            #[cfg(feature = "cuda")]
+            Some(gpu) => cuda::peak_flops(gpu),
+            _ => Some(lockstep_models::cpu_peak_flops()),
+        }
+    }
+
+    /// On a GPU, compares the fused operations with their twins, and turns on those that agree. Warns of the others.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn check_kernels(&self, device: &Device, stages: &[Stage], tf32: bool, tell_of_success: bool) {
+        #[cfg(feature = "cuda")]
+        for verdict in if self.gpus > 0 { lockstep_models::cuda::start(device, stages, tf32) } else { &[] } {
+            let operations = verdict.operations;
+            match &verdict.fault {
+                Some(fault) => tracing::warn!("fused {operations}: {fault}; the plain twins run instead, and slower"),
+                None if tell_of_success => tracing::info!("fused {operations}: the same as the plain twins"),
+                None => {}
+            }
+        }
+    }
+
+    /// Whether all fused operations that came before the last read of a tensor could be launched.
+    pub(crate) fn check_launches() -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(cause) = lockstep_models::cuda::failure() {
+            return Err(crate::Error::Failed(format!(
+                "a fused operation failed: {cause}; `cuda.fused = false` avoids them"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Lets another GPU stream use `tensors` once this thread's has got this far. Returns their device.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn hand_over(tensors: Vec<Tensor<1>>, stream: StreamId) -> Device {
+        let device = tensors[0].device();
+        #[cfg(feature = "cuda")]
+        if device != Device::flex() {
+            cuda::hand_over(tensors, stream);
+        }
+        device
     }
 
     /// Ranks share GPUs if there are more of them than GPUs.

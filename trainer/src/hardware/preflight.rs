@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Tensor;
 use lockstep_models::values;
 
 use crate::replica::cut;
@@ -13,7 +13,7 @@ const VALUES_ON_GPUS: usize = 32 << 20;
 const VALUES_ON_CPUS: usize = 256 << 10;
 
 /// Lines for the log. All ranks must call this together.
-pub fn preflight(job: &Job, seat: &Seat, link: &Link, device: &Device) -> Result<Vec<String>> {
+pub fn preflight(job: &Job, seat: &Seat, link: &Link) -> Result<Vec<String>> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let cpus = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap_or("unknown").trim();
     let gpu = seat.gpu().map_or("no GPU".into(), |gpu| format!("GPU {gpu}{}", described(gpu)));
@@ -21,7 +21,7 @@ pub fn preflight(job: &Job, seat: &Seat, link: &Link, device: &Device) -> Result
     if link.ranks > 1 {
         let each = if seat.gpu().is_some() { VALUES_ON_GPUS } else { VALUES_ON_CPUS }.div_ceil(link.ranks);
         let gather = || -> Result<f64> {
-            let (mine, began) = (Tensor::zeros([each], device), Instant::now());
+            let (mine, began) = (Tensor::zeros([each], &seat.hardware.device(seat.local_rank)), Instant::now());
             values(cut(&link.all_gather(Some(mine), vec![each; link.ranks]).wait()?, 0..1));
             Ok(began.elapsed().as_secs_f64())
         };

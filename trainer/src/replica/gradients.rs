@@ -1,4 +1,4 @@
-//! Collects a step's gradients into buckets, and sends each off as soon as this rank's last pass has filled it.
+//! Sums a step's buckets over this rank's micro-batches, and sends each off as soon as the last one has filled it.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -9,33 +9,38 @@ use lockstep_models::GradientSink;
 
 use super::layout::Layout;
 use super::link::{Flat, Link, Pending};
+use super::packer::Packer;
 use crate::Result;
 
-pub struct Gradients(Arc<Mutex<Collector>>);
+#[derive(Clone)]
+pub struct Gradients(Arc<Mutex<Sums>>);
 
-struct Collector {
+struct Sums {
     layout: Arc<Layout>,
     link: Link,
     device: Device,
     micro_batches: usize,
     /// This rank's micro-batches, from the one in progress on.
     remaining: Range<usize>,
-    arrived: Vec<Option<Tensor<1>>>,
-    /// Buckets close in one order on every rank, whatever order their gradients arrive in.
     next_bucket: usize,
     sums: Vec<TreeSum<Flat>>,
     reductions: Vec<Pending<Option<Tensor<1>>>>,
 }
 
 impl Gradients {
-    pub fn new(layout: &Arc<Layout>, link: &Link, device: &Device, mine: Range<usize>, micro_batches: usize) -> Self {
-        Self(Arc::new(Mutex::new(Collector {
+    pub(super) fn new(
+        layout: &Arc<Layout>,
+        link: &Link,
+        device: &Device,
+        mine: Range<usize>,
+        micro_batches: usize,
+    ) -> Self {
+        Self(Arc::new(Mutex::new(Sums {
             layout: layout.clone(),
             link: link.clone(),
             device: device.clone(),
             micro_batches,
             remaining: mine,
-            arrived: vec![None; layout.parameters.len()],
             next_bucket: 0,
             sums: layout.buckets.iter().map(|_| TreeSum::new(micro_batches)).collect(),
             reductions: Vec::new(),
@@ -43,47 +48,38 @@ impl Gradients {
     }
 
     /// Runs the next micro-batch's `backward`. A parameter that it does not reach gets zeros.
-    pub fn pass<T>(&self, backward: impl FnOnce(&GradientSink) -> T) -> T {
-        let shared = Gradients(self.0.clone());
-        let sink: GradientSink = Arc::new(move |parameter, gradient| shared.collector().receive(parameter, gradient));
-        let output = backward(&sink);
-        let mut collector = self.collector();
-        while collector.next_bucket < collector.sums.len() {
-            collector.close_bucket();
+    pub fn collect<T>(&self, backward: impl FnOnce(&GradientSink) -> T) -> T {
+        let (this, sums) = (self.clone(), self.sums());
+        let mut packer = Packer::new(&sums.layout, &sums.device);
+        drop(sums);
+        packer.during(true, move |bucket| this.push(bucket), backward)
+    }
+
+    /// The next bucket of the micro-batch in progress.
+    pub(crate) fn push(&self, bucket: Tensor<1>) {
+        let Sums { layout, link, micro_batches, remaining, next_bucket, sums, reductions, .. } = &mut *self.sums();
+        let sum = &mut sums[*next_bucket];
+        sum.push(remaining.start..remaining.start + 1, Flat(bucket));
+        if remaining.len() == 1 {
+            let (sum, slices) =
+                (std::mem::replace(sum, TreeSum::new(0)), layout.buckets[*next_bucket].slices(link.ranks));
+            reductions.push(link.reduce_scatter(sum, *micro_batches, slices));
         }
-        collector.next_bucket = 0;
-        collector.remaining.start += 1;
-        output
+        *next_bucket = (*next_bucket + 1) % sums.len();
+        remaining.start += usize::from(*next_bucket == 0);
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_at_last_micro_batch(&self) -> bool {
+        self.sums().remaining.len() == 1
     }
 
     /// This rank's slice of each bucket of the global gradient.
-    pub fn reduced(self) -> Result<Vec<Option<Tensor<1>>>> {
-        std::mem::take(&mut self.collector().reductions).into_iter().map(Pending::wait).collect()
+    pub(super) fn reduced(self) -> Result<Vec<Option<Tensor<1>>>> {
+        std::mem::take(&mut self.sums().reductions).into_iter().map(Pending::wait).collect()
     }
 
-    fn collector(&self) -> MutexGuard<'_, Collector> {
+    fn sums(&self) -> MutexGuard<'_, Sums> {
         self.0.lock().expect("a panic ends the rank")
-    }
-}
-
-impl Collector {
-    fn receive(&mut self, parameter: usize, gradient: Tensor<1>) {
-        self.arrived[parameter] = Some(gradient);
-        while let Some(bucket) = self.layout.buckets.get(self.next_bucket)
-            && bucket.members.iter().all(|&member| self.arrived[member].is_some())
-        {
-            self.close_bucket();
-        }
-    }
-
-    fn close_bucket(&mut self) {
-        let (bucket, sum) = (&self.layout.buckets[self.next_bucket], &mut self.sums[self.next_bucket]);
-        let gradient = self.layout.pack(bucket, &self.device, |member| self.arrived[member].take());
-        sum.push(self.remaining.start..self.remaining.start + 1, Flat(gradient));
-        if self.remaining.len() == 1 {
-            let sum = std::mem::replace(sum, TreeSum::new(0));
-            self.reductions.push(self.link.reduce_scatter(sum, self.micro_batches, bucket.slices(self.link.ranks)));
-        }
-        self.next_bucket += 1;
     }
 }

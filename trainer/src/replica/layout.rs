@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use lockstep_collective::share;
-use lockstep_models::Parameter;
+use lockstep_models::{Parameter, Weights};
 
 /// Parameters start at, and ranks' slices are cut at, multiples of this. So a chunk holds the same values whatever
 /// the size of a bucket and the number of ranks.
@@ -44,6 +44,17 @@ impl Layout {
     pub(crate) fn place(&self, parameter: usize) -> (usize, Range<usize>) {
         let (bucket, offset) = self.places[parameter];
         (bucket, offset..offset + self.parameters[parameter].elements())
+    }
+
+    pub(crate) fn values_of(&self, parameter: usize, buckets: &[Tensor<1>]) -> Tensor<1> {
+        let (bucket, range) = self.place(parameter);
+        cut(&buckets[bucket], range)
+    }
+
+    /// The weights for passes whose products are in `compute`.
+    pub(crate) fn weights(&self, buckets: &[Tensor<1>], compute: DType) -> Weights {
+        let masters = (0..self.parameters.len()).map(|parameter| self.values_of(parameter, buckets));
+        Weights::new(&self.parameters, masters.collect(), compute)
     }
 
     /// A bucket made of its members' flat values, with zeros between them and for those that have none.

@@ -7,7 +7,7 @@ use burn::tensor::{StreamId, Tensor};
 use lockstep_collective::{Buffer, Communicator, TreeSum};
 
 use super::layout::cut;
-use crate::{Error, Result};
+use crate::{Error, Hardware, Result};
 
 /// Flat f32 values on this rank's device.
 #[derive(Clone)]
@@ -33,6 +33,8 @@ type Task = Box<dyn FnOnce(&mut Communicator<Flat>) -> bool + Send>;
 #[derive(Clone)]
 pub struct Link {
     tasks: Sender<Task>,
+    /// The GPU stream on which gradients are summed, beside that of the passes.
+    side_stream: StreamId,
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
 }
@@ -60,7 +62,7 @@ impl Link {
         // On the caller's GPU stream, so that kernels from both threads run in the order in which they were queued.
         let stream = StreamId::current();
         std::thread::spawn(move || stream.executes(serve));
-        Self { tasks, rank, ranks }
+        Self { tasks, side_stream: StreamId::allocate(), rank, ranks }
     }
 
     /// This rank's part of `slices` of the sum of all ranks' `terms`.
@@ -70,7 +72,27 @@ impl Link {
         terms: usize,
         slices: Vec<Range<usize>>,
     ) -> Pending<Option<Tensor<1>>> {
-        self.queue(move |communicator| Ok(communicator.reduce_scatter(mine, terms, &slices)?.map(|sum| sum.0)))
+        let stream = if self.ranks > 1 { self.side_stream } else { StreamId::current() };
+        let beside =
+            (self.ranks > 1).then(|| Hardware::hand_over(mine.sums().map(|sum| sum.0.clone()).collect(), stream));
+        self.queue(move |communicator| {
+            stream.executes(|| {
+                let sum = communicator.reduce_scatter(mine, terms, &slices)?.map(|sum| sum.0);
+                // An error comes up again when the sum is used.
+                beside.map(|device| device.sync());
+                Ok(sum)
+            })
+        })
+    }
+
+    /// As [`Link::all_gather`], for rank `to` alone.
+    pub(crate) fn gather(&self, mine: Option<Tensor<1>>, lengths: Vec<usize>, to: usize) -> Pending<Option<Tensor<1>>> {
+        self.queue(move |communicator| Ok(communicator.gather(mine.map(Flat), &lengths, to)?.map(|whole| whole.0)))
+    }
+
+    /// Waits for all that has been asked of it.
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.queue(|_| Ok(())).wait()
     }
 
     /// Every rank's `mine`, joined in rank order. Rank `r` gives `lengths[r]` values.

@@ -4,22 +4,26 @@ mod adamw;
 mod gradients;
 mod layout;
 mod link;
+mod packer;
 mod tally;
 
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
 use lockstep_collective::share;
-use lockstep_models::{GradientSink, Parameter, Weights, tensor, values};
+use lockstep_models::{Parameter, Weights, tensor, values};
 use serde::{Deserialize, Serialize};
 
+pub use gradients::Gradients;
 pub use layout::{Layout, cut};
-pub use link::{Flat, Link};
+pub use link::{Flat, Link, Pending};
+#[cfg(feature = "cuda")]
+pub use packer::Packer;
 pub use tally::{Report, Totals};
 
-use crate::{OptimizerConfig, Result};
+use crate::stopwatch::{Phase, Stopwatch};
+use crate::{Hardware, OptimizerConfig, Result};
 use adamw::{Slice, adam_step};
-use gradients::Gradients;
 
 /// One of the three numbers that are kept for each element of a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +41,7 @@ impl Part {
         ["weights", "adam_m", "adam_v"][self as usize]
     }
 
-    fn moment(self) -> Option<usize> {
+    pub(crate) fn moment(self) -> Option<usize> {
         (self as usize).checked_sub(1)
     }
 }
@@ -48,8 +52,9 @@ pub struct Replica {
     pub(crate) device: Device,
     /// Steps that were not skipped.
     pub(crate) updates: u64,
+    pub(crate) stopwatch: Stopwatch,
     /// Whole buckets of f32 weights.
-    masters: Vec<Tensor<1>>,
+    pub(crate) masters: Vec<Tensor<1>>,
     /// This rank's part of each bucket, if it has one.
     slices: Vec<Option<Slice>>,
     gradient: Vec<Option<Tensor<1>>>,
@@ -66,7 +71,16 @@ impl Replica {
             masters.push(Tensor::zeros([chunks.len() * layout::CHUNK], device));
             slices.push((!own.is_empty()).then(|| Slice::new(own, device)));
         }
-        Self { layout: layout.into(), link, device: device.clone(), updates: 0, masters, slices, gradient: Vec::new() }
+        Self {
+            layout: layout.into(),
+            link,
+            device: device.clone(),
+            updates: 0,
+            stopwatch: Stopwatch::new(device),
+            masters,
+            slices,
+            gradient: Vec::new(),
+        }
     }
 
     /// Every rank must give the same values.
@@ -90,14 +104,12 @@ impl Replica {
 
     /// A parameter's f32 weights, flat.
     pub fn master(&self, parameter: usize) -> Tensor<1> {
-        let (bucket, range) = self.layout.place(parameter);
-        cut(&self.masters[bucket], range)
+        self.layout.values_of(parameter, &self.masters)
     }
 
     /// The weights for passes whose products are in `compute`.
     pub fn weights(&self, compute: DType) -> Weights {
-        let parameters = &self.layout.parameters;
-        Weights::new(parameters, (0..parameters.len()).map(|parameter| self.master(parameter)).collect(), compute)
+        self.layout.weights(&self.masters, compute)
     }
 
     /// Changes one parameter on the host. Every rank must make the same change.
@@ -108,10 +120,10 @@ impl Replica {
         self.masters[bucket] = self.masters[bucket].clone().slice_assign([range], edited);
     }
 
-    /// One part of a whole bucket. All ranks must ask together.
-    pub(crate) fn whole(&self, part: Part, bucket: usize) -> Result<Tensor<1>> {
-        let Some(moment) = part.moment() else { return Ok(self.masters[bucket].clone()) };
-        self.gather(bucket, self.slices[bucket].as_ref().map(|slice| slice.moments[moment].clone())).wait()
+    /// One moment of a whole bucket, on rank `to` alone. All ranks must ask together.
+    pub(crate) fn gather_moment(&self, moment: usize, bucket: usize, to: usize) -> Pending<Option<Tensor<1>>> {
+        let mine = self.slices[bucket].as_ref().map(|slice| slice.moments[moment].clone());
+        self.link.gather(mine, self.lengths(bucket), to)
     }
 
     /// Runs `backward` on this rank's share of the micro-batches, by their index, and sums the gradients of all ranks.
@@ -119,14 +131,17 @@ impl Replica {
     pub fn backward(
         &mut self,
         micro_batches: usize,
-        mut backward: impl FnMut(usize, &GradientSink) -> Report,
+        mut backward: impl FnMut(usize, &Gradients) -> Report,
         stop: impl FnOnce() -> bool,
     ) -> Result<Totals> {
         let mine = share(micro_batches, self.link.ranks, self.link.rank);
         let gradients = Gradients::new(&self.layout, &self.link, &self.device, mine.clone(), micro_batches);
-        let reports = mine.map(|index| gradients.pass(|sink| backward(index, sink))).collect();
+        let reports = mine.map(|index| backward(index, &gradients)).collect();
+        self.stopwatch.lap(Phase::Compute);
         self.gradient = gradients.reduced()?;
-        self.tally(reports, micro_batches, stop())
+        self.stopwatch.lap(Phase::Communication);
+        let totals = self.tally(reports, micro_batches, stop())?;
+        Hardware::check_launches().map(|()| totals)
     }
 
     /// Clips and applies the gradient of the last [`Replica::backward`]. Returns false if it is skipped instead.
@@ -147,12 +162,17 @@ impl Replica {
             self.slices[bucket] = slice;
             gathers.push(self.gather(bucket, weights));
         }
-        self.masters = gathers.into_iter().map(link::Pending::wait).collect::<Result<_>>()?;
+        self.stopwatch.lap(Phase::Optimizer);
+        self.masters = gathers.into_iter().map(Pending::wait).collect::<Result<_>>()?;
+        self.stopwatch.lap(Phase::Communication);
         Ok(true)
     }
 
-    fn gather(&self, bucket: usize, mine: Option<Tensor<1>>) -> link::Pending<Tensor<1>> {
-        let slices = self.layout.buckets[bucket].slices(self.link.ranks);
-        self.link.all_gather(mine, slices.iter().map(ExactSizeIterator::len).collect())
+    fn gather(&self, bucket: usize, mine: Option<Tensor<1>>) -> Pending<Tensor<1>> {
+        self.link.all_gather(mine, self.lengths(bucket))
+    }
+
+    fn lengths(&self, bucket: usize) -> Vec<usize> {
+        self.layout.buckets[bucket].slices(self.link.ranks).iter().map(ExactSizeIterator::len).collect()
     }
 }

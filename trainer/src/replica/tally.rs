@@ -8,13 +8,26 @@ use lockstep_models::{tensor, values};
 use super::Replica;
 use super::layout::by_chunk;
 use crate::Result;
+use crate::stopwatch::Phase;
 
 /// What one micro-batch tells the whole job. All micro-batches have the same shapes.
+#[derive(Clone)]
 pub struct Report {
     /// `[samples, terms]`
     pub losses: Tensor<2>,
     /// Whole numbers.
     pub counts: Option<Tensor<1>>,
+}
+
+impl Report {
+    /// Of a micro-batch's stages.
+    pub(crate) fn sum(stages: impl Iterator<Item = Report>) -> Report {
+        let add = |a: Report, b: Report| Report {
+            losses: a.losses + b.losses,
+            counts: a.counts.into_iter().chain(b.counts).reduce(|a, b| a + b),
+        };
+        stages.reduce(add).expect("a model has a stage")
+    }
 }
 
 /// The same, to the bit, on every rank.
@@ -29,7 +42,7 @@ pub struct Totals {
 }
 
 impl Replica {
-    pub(super) fn tally(&self, reports: Vec<Report>, micro_batches: usize, stop: bool) -> Result<Totals> {
+    pub(super) fn tally(&mut self, reports: Vec<Report>, micro_batches: usize, stop: bool) -> Result<Totals> {
         let (ranks, buckets) = (self.link.ranks, &self.layout.buckets);
         let [samples, terms] = reports[0].losses.dims();
         let counters = reports[0].counts.as_ref().map_or(0, |counts| counts.dims()[0]);
@@ -41,11 +54,13 @@ impl Replica {
             mine.push(report.losses.flatten(0, 1));
             mine.extend(report.counts);
         }
+        self.stopwatch.lap(Phase::Optimizer);
         let length = |rank| {
             let chunks: usize = buckets.iter().map(|bucket| bucket.chunks_of(rank, ranks).len()).sum();
             1 + chunks + reports_of(rank) * (samples * terms + counters)
         };
         let all = values(self.link.all_gather(Some(Tensor::cat(mine, 0)), (0..ranks).map(length).collect()).wait()?);
+        self.stopwatch.lap(Phase::Communication);
 
         let mut rest = all.as_slice();
         let mut messages: Vec<&[f32]> = (0..ranks).filter_map(|rank| rest.split_off(..length(rank))).collect();

@@ -6,11 +6,12 @@ mod stream;
 use std::ffi::OsStr;
 use std::sync::{LazyLock, OnceLock};
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 
-pub use stream::{failure, on_stream};
+pub use stream::{failure, on_stream, on_stream_now};
 
 use super::{Blas, Gpu};
+use crate::Stage;
 use crate::kernels::Kernels;
 use crate::kernels::compare::{Family, Trial};
 use driver::Cuda;
@@ -19,14 +20,6 @@ const BLAS: &str = "libcublasLt.so.13";
 
 static CUDA: LazyLock<Cuda> = LazyLock::new(Cuda::default);
 static CHECKED: OnceLock<(Kernels, Vec<Verdict>)> = OnceLock::new();
-
-/// The sizes of a transformer that is about to run.
-#[derive(Clone, Copy)]
-pub struct Stage {
-    pub dim: usize,
-    pub heads: usize,
-    pub dtype: DType,
-}
 
 pub struct Verdict {
     pub operations: &'static str,

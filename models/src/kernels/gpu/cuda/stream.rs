@@ -1,6 +1,6 @@
 //! Raw CUDA calls among Burn's own, in the same order and on the same memory.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use burn::backend::Cube;
 use burn::tensor::{StreamId, Tensor};
@@ -21,16 +21,37 @@ static FAILURE: Mutex<Option<String>> = Mutex::new(None);
 /// Has `work` called with this thread's stream and the addresses of `buffers`, of which there must be one, when the
 /// device's thread gets there. Their memory is used again only by what comes later on that stream.
 pub fn on_stream(buffers: Vec<Tensor<1>>, work: impl FnOnce(Stream, &[u64]) -> Result<(), String> + Send + 'static) {
+    let (device, task) = task(buffers, work);
+    device.submit(|server| task(server).unwrap_or_default());
+}
+
+/// The same, but waits for `work`'s answer, though not for the GPU. `None` is a [`failure`].
+pub fn on_stream_now<T: Send>(
+    buffers: Vec<Tensor<1>>,
+    work: impl FnOnce(Stream, &[u64]) -> Result<T, String> + Send,
+) -> Option<T> {
+    let (device, task) = task(buffers, work);
+    device.submit_blocking(task).ok()?
+}
+
+fn task<T, W: FnOnce(Stream, &[u64]) -> Result<T, String> + Send>(
+    buffers: Vec<Tensor<1>>,
+    work: W,
+) -> (DeviceHandle<Server>, impl FnOnce(&mut Server) -> Option<T> + Send + use<T, W>) {
     let primitive =
         |buffer: Tensor<1>| into_contiguous(buffer.try_into_primitive::<Cube>().expect("a constant on a GPU"));
     let tensors: Vec<_> = buffers.into_iter().map(primitive).collect();
     let (device, id) = (tensors[0].client.service_id().device, StreamId::current());
     let bindings: Vec<_> = tensors.into_iter().map(|tensor| tensor.handle.binding()).collect();
-    DeviceHandle::<Server>::new(device).submit(move |server| {
-        if let Err(cause) = resolve(server, id, &bindings).and_then(|(stream, addresses)| work(stream, &addresses)) {
-            FAILURE.lock().expect("nothing panics while it holds the lock").get_or_insert(cause);
-        }
-    });
+    let task = move |server: &mut Server| {
+        let outcome = resolve(server, id, &bindings).and_then(|(stream, addresses)| work(stream, &addresses));
+        outcome.map_err(|cause| _ = first_failure().get_or_insert(cause)).ok()
+    };
+    (DeviceHandle::new(device), task)
+}
+
+fn first_failure() -> MutexGuard<'static, Option<String>> {
+    FAILURE.lock().expect("nothing panics while it holds the lock")
 }
 
 fn resolve(server: &mut Server, id: StreamId, bindings: &[BufferBinding]) -> Result<(Stream, Vec<u64>), String> {
@@ -46,5 +67,5 @@ fn resolve(server: &mut Server, id: StreamId, bindings: &[BufferBinding]) -> Res
 
 /// Takes the first error of any such work. Ask once a tensor that came after it has been read.
 pub fn failure() -> Option<String> {
-    FAILURE.lock().expect("nothing panics while it holds the lock").take()
+    first_failure().take()
 }

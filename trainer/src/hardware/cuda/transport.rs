@@ -16,46 +16,11 @@ use cudarc::driver::sys::CUstream;
 use lockstep_collective::nccl::{Nccl, Region};
 use lockstep_collective::{Error, Topology, Transport};
 
-use crate::error::require;
 use crate::replica::Flat;
 
 type Result<T> = lockstep_collective::Result<T>;
 /// cubecl-cuda keeps the name of this type private.
 type Server = <CudaRuntime as Runtime>::Server;
-
-pub fn visible_gpus() -> usize {
-    // SAFETY: this only tries to load the driver's library, whose initialisers have no preconditions.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
-        return 0;
-    }
-    cudarc::driver::CudaContext::device_count().map_or(0, |count| count as usize)
-}
-
-/// Without these, cudarc and CubeCL would panic in every rank.
-pub fn check_libraries(ranks: usize) -> crate::Result<()> {
-    // SAFETY: as above, for NVRTC.
-    let has_nvrtc = unsafe { cudarc::nvrtc::sys::is_culib_present() };
-    require!(has_nvrtc, "cannot load libnvrtc, which compiles the kernels; add CUDA's lib folder to LD_LIBRARY_PATH");
-    require!(
-        cubecl::cuda::install::cuda_path().is_some_and(|root| root.join("include/cuda_runtime.h").exists()),
-        "cannot find CUDA's headers, which the kernels need; set CUDA_PATH to the folder that holds include/"
-    );
-    require!(
-        ranks == 1 || Nccl::is_installed(),
-        "cannot load libnccl.so, which joins the ranks; add its folder to LD_LIBRARY_PATH, \
-         and if that has only libnccl.so.2, make a link to it named libnccl.so"
-    );
-    Ok(())
-}
-
-/// A GPU's name, and its memory in bytes.
-pub fn gpu_model(gpu: usize) -> Option<(String, u64)> {
-    use cudarc::driver::result::device;
-    let handle = (gpu < visible_gpus()).then(|| device::get(gpu as i32))?.ok()?;
-    // SAFETY: the handle has just come from the driver.
-    let bytes = unsafe { device::total_mem(handle) }.ok()?;
-    Some((device::get_name(handle).ok()?, bytes as u64))
-}
 
 /// `broadcast` gives every rank the text of rank 0.
 pub fn connect(

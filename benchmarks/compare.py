@@ -1,0 +1,158 @@
+"""Run lockstep and a peer in turn on the same work, and print each figure beside its target."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import slow_proxy
+
+HERE = Path(__file__).resolve().parent
+REFERENCE = HERE.parent / "tests/reference/torch"
+Figures = dict[str, Any]
+
+
+def figures(*command: object, **variables: str) -> Figures:
+    """The JSON object that a command prints last."""
+    done = subprocess.run([*map(str, command)], env=os.environ | variables, stdout=subprocess.PIPE, check=True)
+    result: Figures = json.loads(done.stdout.splitlines()[-1])
+    print(json.dumps(result), file=sys.stderr, flush=True)
+    return result
+
+
+def peer(script: str, *arguments: object) -> Figures:
+    return figures(sys.executable, HERE / "peers" / script, *arguments, PYTHONPATH=str(REFERENCE))
+
+
+def pytorch(*arguments: object) -> Figures:
+    return figures(sys.executable, REFERENCE / "bench.py", *arguments)
+
+
+@dataclass
+class Comparison:
+    lockstep: Path
+    rounds: int
+    misses: int = 0
+
+    def ours(self, *arguments: object, **variables: str) -> Figures:
+        return figures(self.lockstep, "bench", *arguments, "--json", **variables)
+
+    def in_turn(self, *sides: Callable[[], Figures]) -> list[Figures]:
+        """Each side's medians over rounds in which all take a turn, so that a machine's moods hit them alike."""
+        rounds = [[side() for side in sides] for _ in range(self.rounds)]
+        numbers = [[key for key, value in first.items() if isinstance(value, int | float)] for first in rounds[0]]
+        return [{key: statistics.median(r[i][key] for r in rounds) for key in keys} for i, keys in enumerate(numbers)]
+
+    def row(self, what: str, value: float, base: float = 1, most: float | None = None, least: float = 0) -> None:
+        ratio = value / base
+        holds = least <= ratio and (most is None or ratio <= most)
+        target = f"at most {most}" if most is not None else f"at least {least}" if least else ""
+        parts = f"{value:.4g} / {base:.4g} = " if base != 1 else ""
+        verdict = "" if not target else "ok" if holds else "MISSED"
+        print(f"{verdict:<7}{what:<62}{parts + format(ratio, '.4g'):<34}{target}", flush=True)
+        self.misses += not holds
+
+    def step(self) -> None:
+        for threads in sorted({1, len(os.sched_getaffinity(0))}):
+            self.cpu_step("tiny", threads, steps=20, warmup=3)
+            self.cpu_step("small", threads, steps=1, warmup=1)
+
+    def cpu_step(self, size: str, threads: int, steps: int, warmup: int) -> None:
+        work = ["--batch", 4, "--threads", threads, "--steps", steps, "--warmup", warmup]
+        ours, theirs = self.in_turn(
+            lambda: self.ours("step", f"fact_{size}", "--set", "device=cpu", *work),
+            lambda: pytorch("--config", size, *work),
+        )
+        what = f"fact_{size}, --threads {threads}"
+        self.row(f"{what}: seconds / PyTorch's", ours["seconds_per_step"], theirs["seconds_per_step"], most=0.7)
+        self.row(f"{what}: MiB / PyTorch's", ours["peak_memory_mib"], theirs["peak_memory_mib"], most=1)
+
+    def gpu(self) -> None:
+        def seconds(batch: int, micro: int, *settings: str) -> float:
+            sets = [f"--set={setting}" for setting in ("device=cuda", f"batch.micro={micro}", *settings)]
+            return float(self.ours("step", "fact_base", "--batch", batch, *sets)["seconds_per_step"])
+
+        ours = seconds(4, 4)
+        self.row("fact_base, 128 samples: seconds", seconds(128, 32), most=0.55)
+        eager = pytorch("--config", "base", "--device", "cuda")["seconds_per_step"]
+        self.row("fact_base, 4 samples: seconds / eager PyTorch's", ours, eager, most=0.8)
+        compiled = pytorch("--config", "base", "--device", "cuda", "--compile")["seconds_per_step"]
+        self.row("fact_base, 4 samples: seconds / compiled PyTorch's", ours, compiled, most=0.8)
+        self.row("fact_base, 128 samples, memory_steps = 1: seconds", seconds(128, 32, "model.memory_steps=1"))
+        self.row("fact_base, 128 samples, TF32: seconds", seconds(128, 32, "cuda.tf32=true"))
+
+    def checkpoint(self) -> None:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            ours = self.ours("step", "fact_base", "--batch", 1, "--steps", 1, "--warmup", 1, "--save", folder)
+            theirs = peer("torch_save.py", folder)
+        # On a CPU, an update that comes before the upload has got to a bucket must copy that first.
+        copying = max(0, ours["optimizer_beside_upload_seconds"] - ours["optimizer_seconds"])
+        paused = ours["save_call_seconds"] + copying
+        self.row("fact_base: seconds paused by a checkpoint / torch.save's", paused, theirs["seconds"], most=0.2)
+
+    def collective(self) -> None:
+        for ranks in (2, 8):
+            sides = partial(self.ours, "collective", "--ranks", ranks), partial(peer, "gloo.py", ranks, 100)
+            ours, theirs = self.in_turn(*sides)
+            self.row(f"100 MB summed over {ranks} ranks: seconds / Gloo's", ours["seconds"], theirs["seconds"], most=1)
+
+    def loader(self) -> None:
+        small, large = (self.dataset(episodes) for episodes in (40, 400))
+        ours, theirs = self.in_turn(lambda: self.ours("loader", "--data", small), lambda: peer("arrow_loader.py", small))
+        rate = ours["samples_per_cpu_second"]
+        self.row("loader: samples a CPU second", rate, least=2000)
+        self.row("loader: that / pyarrow's", rate, theirs["samples_per_cpu_second"], least=3)
+
+        for ranks in (1, 32):
+            epoch = self.ours("loader", "--data", large, "--ranks", ranks)
+            what = f"loader, --ranks {ranks}: bytes in an epoch / the dataset's"
+            self.row(what, epoch["bytes_read"], epoch["dataset_bytes"], most=1.2)
+
+        # One rank of 32, for as many steps as an epoch of the smaller dataset has.
+        rank = ["loader", "--batch", 4, "--steps", ours["steps"] * 32]
+        on_small, on_large, resumed = self.in_turn(
+            lambda: self.ours(*rank, "--data", small),
+            lambda: self.ours(*rank, "--data", large),
+            lambda: self.ours(*rank, "--data", large, "--first-step", 90_000),
+        )
+        memory, first = "peak_memory_mib", "first_batch_seconds"
+        self.row("loader: MiB on ten times the data / MiB", on_large[memory], on_small[memory], most=1.2)
+        self.row("loader: first batch at step 90,000 / at step 1", resumed[first], on_large[first], most=1.2)
+
+        with slow_proxy.delaying(os.environ["AWS_ENDPOINT_URL"], 0.1) as endpoint:
+            # The paces of the targets for a GPU: the whole batch on one, or 4 samples on each.
+            for batch, milliseconds, steps in ((128, 550, 150), (4, 20, 1500)):
+                work = ["--batch", batch, "--step-milliseconds", milliseconds, "--steps", steps]
+                slow = self.ours("loader", "--data", large, *work, AWS_ENDPOINT_URL=endpoint)
+                what = f"100 ms a request, {batch} samples in {milliseconds} ms: share spent waiting"
+                self.row(what, slow["waiting_share"], most=0.01)
+
+    def dataset(self, episodes: int) -> str:
+        url = f"s3://{os.environ['TESTBED_S3_BUCKET']}/synth-{episodes}"
+        command = [str(self.lockstep), "data", "synth", "--out", url, "--episodes", str(episodes), "--holdout", "0"]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        return url
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=["step", "loader", "checkpoint", "collective", "gpu"])
+    parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    comparison = Comparison(arguments.lockstep, arguments.rounds)
+    for part in arguments.parts:
+        getattr(comparison, part)()
+    return int(comparison.misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

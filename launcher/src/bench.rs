@@ -1,0 +1,72 @@
+//! `lockstep bench`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use lockstep_dataset::{Dataset, SynthOptions, synth};
+use lockstep_trainer::{
+    CollectiveBench, ConfigSource, LoaderBench, Metrics, StepBench, bench_collective, bench_loader, bench_step,
+};
+use serde_json::Value;
+
+use crate::cli::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
+use crate::console::{Console, print};
+
+pub fn run(command: Bench, console: &Console) -> Result<()> {
+    let (json, figures) = match command {
+        Bench::Step(arguments) => (arguments.json, step(arguments, console)?),
+        Bench::Loader(arguments) => (arguments.json, loader(arguments, console)?),
+        Bench::Collective(CollectiveArguments { ranks, megabytes, bucket_megabytes, rounds, json }) => {
+            let [ranks, megabytes, bucket_megabytes, rounds] =
+                [ranks, megabytes, bucket_megabytes, rounds].map(usize::from);
+            (json, bench_collective(CollectiveBench { ranks, megabytes, bucket_megabytes, rounds })?)
+        }
+    };
+    if json {
+        return print(Value::Object(figures));
+    }
+    figures.into_iter().try_for_each(|(key, value)| match value {
+        Value::Number(number) if number.is_f64() => {
+            print(format!("{key:<32} {:.5}", number.as_f64().unwrap_or_default()))
+        }
+        Value::String(text) => print(format!("{key:<32} {text}")),
+        other => print(format!("{key:<32} {other}")),
+    })
+}
+
+fn step(arguments: StepArguments, console: &Console) -> Result<Metrics> {
+    let StepArguments { config, batch, threads, steps, warmup, data, save, set, .. } = arguments;
+    let settings = [vec![format!("batch.global={batch}"), format!("batch.micro={batch}")], set].concat();
+    let config = &ConfigSource::read(&config, &settings)?;
+    config.resolve()?;
+    rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or_default().into()).build_global()?;
+    let bench =
+        |dataset: &Dataset| bench_step(StepBench { config, dataset, warmup, steps, checkpoint: save.as_deref() });
+    let mut figures = on_dataset(data, 1, console, bench)?;
+    figures.insert("threads".into(), rayon::current_num_threads().into());
+    Ok(figures)
+}
+
+fn loader(arguments: LoaderArguments, console: &Console) -> Result<Metrics> {
+    let LoaderArguments { data, batch, ranks, steps, first_step, step_milliseconds, .. } = arguments;
+    let (batch, ranks, pause) = (batch as usize, ranks.into(), Duration::from_millis(step_milliseconds.into()));
+    on_dataset(data, 32, console, |dataset| {
+        bench_loader(LoaderBench { dataset, batch, ranks, first_step, steps, pause })
+    })
+}
+
+/// On the dataset at `url`, or else on this many synthetic episodes.
+fn on_dataset(
+    url: Option<String>,
+    episodes: usize,
+    console: &Console,
+    bench: impl FnOnce(&Dataset) -> lockstep_trainer::Result<Metrics>,
+) -> Result<Metrics> {
+    if let Some(url) = url {
+        return Ok(bench(&Dataset::open(&url)?)?);
+    }
+    let (folder, options) = (tempfile::tempdir()?, SynthOptions { episodes, seed: 0, holdout: Some(0), stride: 1 });
+    let dataset =
+        console.over_episodes("writing", |progress| synth(&folder.path().to_string_lossy(), &options, progress))?;
+    Ok(bench(&dataset)?)
+}

@@ -1,0 +1,100 @@
+//! What a step does with its gradient, a reduce-scatter and an all-gather, between threads over loopback TCP.
+
+use std::net::Ipv4Addr;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use burn::tensor::{Device, Tensor};
+use lockstep_collective::{Communicator, Secret, TcpListener, Topology, TreeSum, share};
+use lockstep_models::values;
+use serde_json::json;
+
+use super::{median, table};
+use crate::error::require;
+use crate::hardware::over_mesh;
+use crate::replica::{Flat, cut};
+use crate::{Error, Metrics, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// Untimed rounds, in which buffers and connections grow to their size.
+const WARMUP: usize = 2;
+const MAX_MEGABYTES_IN_ALL: usize = 16_000;
+
+#[derive(Clone, Copy)]
+pub struct CollectiveBench {
+    pub ranks: usize,
+    pub megabytes: usize,
+    pub bucket_megabytes: usize,
+    pub rounds: usize,
+}
+
+pub fn bench_collective(bench: CollectiveBench) -> Result<Metrics> {
+    let CollectiveBench { ranks, megabytes, .. } = bench;
+    require!(
+        ranks * megabytes <= MAX_MEGABYTES_IN_ALL,
+        "{ranks} ranks of {megabytes} MB are above the limit of {MAX_MEGABYTES_IN_ALL} MB in all; use fewer or less"
+    );
+    let listeners = (0..ranks)
+        .map(|_| TcpListener::bind(Ipv4Addr::LOCALHOST.into()))
+        .collect::<lockstep_collective::Result<Vec<_>>>()?;
+    let addresses = listeners.iter().map(TcpListener::address).collect::<lockstep_collective::Result<Vec<_>>>()?;
+    let (secret, together) = (Secret::new(Secret::generate()), Barrier::new(ranks));
+    let join = |(rank, listener): (usize, TcpListener)| {
+        let mesh = listener.connect(rank, &addresses, &secret, TIMEOUT)?;
+        Ok(Communicator::new(Topology::new(rank, &[ranks]), over_mesh(mesh), true))
+    };
+    let communicators = side_by_side(listeners.into_iter().enumerate(), join)?;
+    let times = side_by_side(communicators.into_iter(), |communicator| bench.run(communicator, &together))?;
+
+    let slowest = |round: usize| times.iter().map(|of_rank| of_rank[round]).fold(0.0, f64::max);
+    let seconds = median((WARMUP..WARMUP + bench.rounds).map(slowest).collect());
+    Ok(table(json!({
+        "ranks": ranks,
+        "megabytes": megabytes,
+        "bucket_megabytes": bench.bucket_megabytes,
+        "seconds": seconds,
+        "gigabytes_per_second": megabytes as f64 / 1e3 / seconds,
+    })))
+}
+
+fn side_by_side<T: Send, R: Send>(
+    items: impl Iterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no rank panics")).collect()
+    })
+}
+
+impl CollectiveBench {
+    /// Each round's seconds.
+    fn run(self, mut communicator: Communicator<Flat>, together: &Barrier) -> Result<Vec<f64>> {
+        let (rank, ranks, per_megabyte) = (communicator.topology().rank(), self.ranks, 1_000_000 / size_of::<f32>());
+        let sizes = (0..self.megabytes).step_by(self.bucket_megabytes);
+        let sizes = sizes.map(|done| self.bucket_megabytes.min(self.megabytes - done) * per_megabyte);
+        let buckets: Vec<_> = sizes.map(|size| Tensor::<1>::full([size], rank as f32, &Device::flex())).collect();
+        let mut sum = |bucket: &Tensor<1>| {
+            let slices: Vec<_> = (0..ranks).map(|rank| share(bucket.dims()[0], ranks, rank)).collect();
+            let mut mine = TreeSum::new(ranks);
+            mine.push(rank..rank + 1, Flat(bucket.clone()));
+            let slice = communicator.reduce_scatter(mine, ranks, &slices)?;
+            let whole =
+                communicator.all_gather(slice, &slices.iter().map(ExactSizeIterator::len).collect::<Vec<_>>())?;
+            match values(cut(&whole.0, 0..1))[0] == (0..ranks).sum::<usize>() as f32 {
+                true => Ok(()),
+                false => Err(Error::Failed("the collective gave a wrong sum".into())),
+            }
+        };
+        // After a failure a rank still comes to each meeting, or the others would wait for ever.
+        let mut outcome = Ok(());
+        let round = |_| {
+            together.wait();
+            let began = Instant::now();
+            outcome = std::mem::replace(&mut outcome, Ok(())).and_then(|()| buckets.iter().try_for_each(&mut sum));
+            began.elapsed().as_secs_f64()
+        };
+        let seconds = (0..WARMUP + self.rounds).map(round).collect();
+        outcome.map(|()| seconds)
+    }
+}

@@ -1,0 +1,120 @@
+//! One rank's whole step, on one batch again and again.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use lockstep_dataset::{Dataset, Loader, LoaderConfig, Store};
+use serde_json::json;
+
+use super::{median, table};
+use crate::checkpoint::{Progress, Saver};
+use crate::config::Precision;
+use crate::fact::{FactFamily, parameter_count};
+use crate::family::{Family, initial_values};
+use crate::feeder::inputs;
+use crate::hardware::gpu_model;
+use crate::stepper::Stepper;
+use crate::stopwatch::Phase;
+use crate::{Activity, ConfigSource, Error, Event, Hardware, Link, Metrics, Result, Supervisor};
+
+pub struct StepBench<'a> {
+    pub config: &'a ConfigSource,
+    pub dataset: &'a Dataset,
+    pub warmup: u64,
+    pub steps: u64,
+    /// Where to save a checkpoint after the timed steps. One more step then runs beside the upload.
+    pub checkpoint: Option<&'a str>,
+}
+
+pub fn bench_step(bench: StepBench) -> Result<Metrics> {
+    let mut config = bench.config.resolve_for(bench.dataset)?;
+    let hardware = Hardware::choose(&config)?;
+    hardware.check_libraries(1)?;
+    if config.precision == Precision::Auto {
+        config.precision = hardware.precision();
+    }
+    let store = bench.checkpoint.map(Store::open).transpose()?;
+    let family: Arc<dyn Family> = Arc::new(FactFamily::new(&config, bench.dataset));
+    let (global, (blocks, width)) = (config.batch.global, family.sample_shape());
+    let loading =
+        LoaderConfig { seed: config.seed, global_batch: global, slots: 0..global, first_step: 0, blocks, width };
+    let samples = Loader::start(bench.dataset, loading)?.next_batch()?;
+
+    let mut stepper = Stepper::new(&config, &family, &hardware, 0, Link::alone());
+    stepper.replica.set_weights(|parameter| initial_values(config.seed, parameter));
+    let supervisor = Arc::new(Unsupervised::default());
+    // On a GPU, training prepares inputs beside the step. On a CPU that takes a core's time too, so here it is counted.
+    let prepare = |step| inputs(&*family, &samples, step, 0, config.batch.micro);
+    let prepared = (hardware.gpus > 0).then(|| prepare(1));
+    let run = |stepper: &mut Stepper, step| {
+        let inputs = prepared.clone();
+        stepper.step(step, || Ok(inputs.unwrap_or_else(|| prepare(step))), &*supervisor)
+    };
+    let steps = (1..=bench.warmup + bench.steps).map(|step| run(&mut stepper, step)).collect::<Result<Vec<_>>>()?;
+    let (timed, last) = (&steps[bench.warmup as usize..], &steps[steps.len() - 1]);
+    let middle = |key: &str| timed.iter().map(|step| step.speed.get(key)?.as_f64()).collect::<Option<_>>().map(median);
+
+    let mut result = table(json!({
+        "parameters": parameter_count(&config),
+        "device": gpu_model(0).filter(|_| hardware.gpus > 0).map_or("cpu".into(), |(name, _)| name),
+        "precision": config.precision,
+        "tf32": config.cuda.tf32,
+        "memory_steps": config.model.memory_steps,
+        "batch": global,
+        "micro": config.batch.micro,
+        "steps": bench.steps,
+        "seconds_per_step": middle("step_seconds"),
+        "first_step_seconds": steps[0].speed["step_seconds"],
+        "loss": last.totals.losses[0],
+        "skipped_steps": steps.iter().filter(|step| !step.updated).count(),
+    }));
+    let phases = Phase::NAMES.map(|name| format!("{name}_seconds"));
+    for key in phases.iter().map(String::as_str).chain(["samples_per_second", "tflops_per_rank", "mfu"]) {
+        result.insert(key.into(), middle(key).into());
+    }
+    result.insert("peak_memory_mib".into(), last.speed.get("peak_memory_mib").cloned().into());
+
+    if let Some(store) = store {
+        let (mut saver, began) = (Saver::new(&store, &(supervisor.clone() as _)), Instant::now());
+        saver.save(&stepper.replica, &Progress::default());
+        let paused = began.elapsed().as_secs_f64();
+        let beside = run(&mut stepper, bench.warmup + bench.steps + 1)?;
+        saver.finish();
+        supervisor.fault.get().map_or(Ok(()), |message| Err(Error::Failed(message.clone())))?;
+        result.extend(table(json!({
+            "save_call_seconds": paused,
+            "step_beside_upload_seconds": beside.speed["step_seconds"],
+            "optimizer_beside_upload_seconds": beside.speed["optimizer_seconds"],
+            "saved_after_seconds": supervisor.saved.get().map(|&saved| (saved - began).as_secs_f64()),
+        })));
+    }
+    Ok(result)
+}
+
+#[derive(Default)]
+struct Unsupervised {
+    saved: std::sync::OnceLock<Instant>,
+    fault: std::sync::OnceLock<String>,
+}
+
+impl Supervisor for Unsupervised {
+    fn report(&self, event: Event) {
+        match event {
+            Event::Saved(_) => drop(self.saved.set(Instant::now())),
+            Event::Failed(fault) => drop(self.fault.set(fault.message)),
+            _ => {}
+        }
+    }
+
+    fn begin(&self, _: Activity) {}
+
+    fn progressed(&self) {}
+
+    fn wants_to_stop(&self) -> bool {
+        false
+    }
+
+    fn meet(&self, mine: String) -> Result<Vec<String>> {
+        Ok(vec![mine])
+    }
+}

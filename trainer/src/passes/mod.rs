@@ -1,0 +1,56 @@
+//! A micro-batch's forward and backward passes: launched one operation at a time, or replayed as CUDA graphs.
+
+#[cfg(feature = "cuda")]
+mod recording;
+
+use std::sync::Arc;
+
+use burn::tensor::{DType, Tensor};
+use lockstep_models::{Weights, tensor};
+
+use crate::family::Family;
+use crate::replica::Gradients;
+use crate::{Config, Replica, Report};
+
+pub struct Passes {
+    family: Arc<dyn Family>,
+    compute: DType,
+    #[cfg(feature = "cuda")]
+    graphs: recording::Graphs,
+}
+
+/// Runs the passes of one step.
+pub type Pass<'a> = Box<dyn FnMut(Vec<f32>, &Gradients) -> Report + 'a>;
+
+impl Passes {
+    pub fn new(family: &Arc<dyn Family>, config: &Config) -> Self {
+        Self {
+            family: family.clone(),
+            compute: config.precision.compute_type(),
+            #[cfg(feature = "cuda")]
+            graphs: recording::Graphs::new(config.cuda.graphs),
+        }
+    }
+
+    /// With the replica's weights as they are now. The first step's `example` is what graphs are checked on.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn at(&mut self, replica: &Replica, example: &[f32]) -> Pass<'_> {
+        #[cfg(feature = "cuda")]
+        if let Some(recording) = self.graphs.get(&self.family, self.compute, replica, example) {
+            recording.set_weights(replica);
+            return Box::new(|inputs, gradients| recording.run(inputs, gradients));
+        }
+        let (family, weights) = (&*self.family, replica.weights(self.compute));
+        let stages = family.stages(self.compute).len();
+        Box::new(move |inputs, gradients| {
+            let inputs = upload(inputs, &weights);
+            gradients
+                .collect(|sink| Report::sum((0..stages).map(|stage| family.backward(stage, &weights, &inputs, sink))))
+        })
+    }
+}
+
+fn upload(inputs: Vec<f32>, beside: &Weights) -> Tensor<1> {
+    let length = inputs.len();
+    tensor(inputs, [length], &beside.device())
+}

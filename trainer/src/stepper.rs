@@ -1,0 +1,85 @@
+//! One step on one rank: passes, the sum over all ranks, and the update.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::family::{Family, lr_ratio};
+use crate::feeder::Inputs;
+use crate::passes::Passes;
+use crate::speed::Speedometer;
+use crate::stopwatch::Phase;
+use crate::{Activity, Config, Hardware, Layout, Link, Metrics, Replica, Result, Supervisor, Totals};
+
+pub struct Stepper {
+    pub replica: Replica,
+    config: Config,
+    passes: Passes,
+    speedometer: Speedometer,
+    is_warm: bool,
+}
+
+pub struct Step {
+    pub totals: Totals,
+    pub lr: f64,
+    /// False if it was skipped.
+    pub updated: bool,
+    pub speed: Metrics,
+}
+
+impl Stepper {
+    /// The replica's weights have yet to be set.
+    pub fn new(config: &Config, family: &Arc<dyn Family>, hardware: &Hardware, local_rank: usize, link: Link) -> Self {
+        let (device, groups, samples) = (hardware.device(local_rank), family.groups(), config.batch.global);
+        if config.cuda.fused {
+            hardware.check_kernels(
+                &device,
+                &family.stages(config.precision.compute_type()),
+                config.cuda.tf32,
+                link.rank == 0,
+            );
+        }
+        let flops = family.flops_per_sample() * samples as f64 / link.ranks as f64;
+        let layout = Layout::new(family.parameters(), config.collective.bucket_mb);
+        Self {
+            replica: Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter)),
+            config: config.clone(),
+            passes: Passes::new(family, config),
+            speedometer: Speedometer { samples, flops, peak_flops: hardware.peak_flops(local_rank), device },
+            is_warm: false,
+        }
+    }
+
+    pub fn step(
+        &mut self,
+        step: u64,
+        read: impl FnOnce() -> Result<Inputs>,
+        supervisor: &dyn Supervisor,
+    ) -> Result<Step> {
+        let (replica, config, began) = (&mut self.replica, &self.config, Instant::now());
+        replica.stopwatch.start();
+        supervisor.begin(Activity::Reading);
+        let inputs = read()?;
+        replica.stopwatch.lap(Phase::Data);
+
+        let is_warm = std::mem::replace(&mut self.is_warm, true);
+        let begin = |activity| supervisor.begin(if is_warm { activity } else { Activity::WarmingUp });
+        begin(Activity::Computing);
+        let (mut pass, mut inputs) = (self.passes.at(replica, &inputs[0]), inputs.into_iter());
+        let (device, has_peers) = (replica.device.clone(), replica.link.ranks > 1);
+        let next_pass = move |_, gradients: &_| {
+            let report = pass(inputs.next().expect("there are inputs for each micro-batch"), gradients);
+            // The exchange ends later in any case, and so a slow GPU counts as this rank's work. An error comes up
+            // again when the losses are read.
+            if inputs.len() == 0 && has_peers {
+                device.sync().ok();
+            }
+            begin(if inputs.len() == 0 { Activity::Waiting } else { Activity::Computing });
+            report
+        };
+        let totals = replica.backward(config.batch.micro_batches(), next_pass, || supervisor.wants_to_stop())?;
+        let lr = config.optimizer.lr_at(step, config.steps);
+        let updated = replica.update(&config.optimizer, lr, totals.grad_norm)?;
+        let speed = self.speedometer.read(began.elapsed().as_secs_f64(), replica.stopwatch.take());
+        Ok(Step { totals, lr, updated, speed })
+    }
+}
