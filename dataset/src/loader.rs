@@ -3,7 +3,7 @@
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -18,9 +18,11 @@ use crate::shard::{Rows, rows_between_samples};
 use crate::store::runtime;
 use crate::{Dataset, Error, MAX_BLOCKS, Order, Result, Sample};
 
-const STEPS_PLANNED: usize = 16;
+/// A rank with few samples takes short steps, and so must look further ahead.
+const STEPS_PLANNED: RangeInclusive<usize> = 16..=64;
+const SAMPLES_PLANNED: usize = 256;
 const BATCHES_READY: usize = 2;
-const DOWNLOADS_IN_FLIGHT: usize = 16;
+const DOWNLOADS_IN_FLIGHT: usize = 64;
 /// With these two, a global position cannot overflow.
 const MAX_BATCH: usize = 1 << 20;
 const MAX_STEP: u64 = 1 << 40;
@@ -96,7 +98,8 @@ async fn produce(
     batches: &mpsc::Sender<Result<Vec<Sample>>>,
 ) -> Result<()> {
     let mut planner = Planner::new(&dataset, &config, downloads)?;
-    let mut planned: VecDeque<_> = (0..STEPS_PLANNED).map(|_| planner.next_step()).collect();
+    let steps = (SAMPLES_PLANNED / config.slots.len()).clamp(*STEPS_PLANNED.start(), *STEPS_PLANNED.end());
+    let mut planned: VecDeque<_> = (0..steps).map(|_| planner.next_step()).collect();
     while let Some(step) = planned.pop_front() {
         let mut batch = Vec::with_capacity(step.len());
         for (group, row) in step {

@@ -35,9 +35,10 @@ impl Case {
         (recipe["max_skips"], recipe["revive_every"]) = (100.into(), 0.into());
         let (hardware, model) = (Hardware::best(), Fact::new(serde_json::from_value(config["model"].clone()).unwrap()));
         let device = hardware.device(0);
-        // Its verdicts are part of the output, where tests/gpu/run looks for them.
+        let stages = [model.stages(DType::F32), model.stages(DType::BF16)].concat();
         tracing_subscriber::fmt().try_init().ok();
-        hardware.check_kernels(&device, &[model.stages(DType::F32), model.stages(DType::BF16)].concat(), false, true);
+        let all_agree = hardware.check_kernels(&device, &stages, false).is_some();
+        assert!(all_agree || hardware.gpus == 0, "a fused operation disagrees with its twin");
         println!("{} on {device:?}", folder.display());
         Case {
             folder: folder.into(),

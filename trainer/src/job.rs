@@ -76,7 +76,7 @@ impl fmt::Display for Job {
 
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// A line of the preflight.
+    /// A line of the preflight, or of the checks of a GPU's fast paths.
     Measured(String),
     /// From rank 0: this many steps were done before.
     Started {

@@ -8,7 +8,7 @@ use crate::feeder::Inputs;
 use crate::passes::Passes;
 use crate::speed::Speedometer;
 use crate::stopwatch::Phase;
-use crate::{Activity, Config, Hardware, Layout, Link, Metrics, Replica, Result, Supervisor, Totals};
+use crate::{Activity, Config, Event, Hardware, Layout, Link, Metrics, Replica, Result, Supervisor, Totals};
 
 pub struct Stepper {
     pub replica: Replica,
@@ -16,6 +16,8 @@ pub struct Stepper {
     passes: Passes,
     speedometer: Speedometer,
     is_warm: bool,
+    /// For the log, with the first step.
+    news: Option<String>,
 }
 
 pub struct Step {
@@ -30,14 +32,8 @@ impl Stepper {
     /// The replica's weights have yet to be set.
     pub fn new(config: &Config, family: &Arc<dyn Family>, hardware: &Hardware, local_rank: usize, link: Link) -> Self {
         let (device, groups, samples) = (hardware.device(local_rank), family.groups(), config.batch.global);
-        if config.cuda.fused {
-            hardware.check_kernels(
-                &device,
-                &family.stages(config.precision.compute_type()),
-                config.cuda.tf32,
-                link.rank == 0,
-            );
-        }
+        let stages = family.stages(config.precision.compute_type());
+        let news = config.cuda.fused.then(|| hardware.check_kernels(&device, &stages, config.cuda.tf32)).flatten();
         let flops = family.flops_per_sample() * samples as f64 / link.ranks as f64;
         let layout = Layout::new(family.parameters(), config.collective.bucket_mb);
         Self {
@@ -46,6 +42,7 @@ impl Stepper {
             passes: Passes::new(family, config),
             speedometer: Speedometer { samples, flops, peak_flops: hardware.peak_flops(local_rank), device },
             is_warm: false,
+            news,
         }
     }
 
@@ -64,7 +61,13 @@ impl Stepper {
         let is_warm = std::mem::replace(&mut self.is_warm, true);
         let begin = |activity| supervisor.begin(if is_warm { activity } else { Activity::WarmingUp });
         begin(Activity::Computing);
-        let (mut pass, mut inputs) = (self.passes.at(replica, &inputs[0]), inputs.into_iter());
+        let tell = |line| {
+            if replica.link.rank == 0 {
+                supervisor.report(Event::Measured(line));
+            }
+        };
+        self.news.take().into_iter().for_each(tell);
+        let (mut pass, mut inputs) = (self.passes.at(replica, &inputs[0], &tell), inputs.into_iter());
         let (device, has_peers) = (replica.device.clone(), replica.link.ranks > 1);
         let next_pass = move |_, gradients: &_| {
             let report = pass(inputs.next().expect("there are inputs for each micro-batch"), gradients);

@@ -100,7 +100,8 @@ struct Unsupervised {
 impl Supervisor for Unsupervised {
     fn report(&self, event: Event) {
         match event {
-            Event::Saved(_) => drop(self.saved.set(Instant::now())),
+            Event::Measured(line) => tracing::info!("{line}"),
+            Event::Saved(_) => _ = self.saved.set(Instant::now()),
             Event::Failed(fault) => drop(self.fault.set(fault.message)),
             _ => {}
         }

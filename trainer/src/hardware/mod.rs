@@ -77,17 +77,16 @@ impl Hardware {
     }
 
     /// On a GPU, compares the fused operations with their twins, and turns on those that agree. Warns of the others.
+    /// Returns a line for the log if all agree.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub fn check_kernels(&self, device: &Device, stages: &[Stage], tf32: bool, tell_of_success: bool) {
+    pub fn check_kernels(&self, device: &Device, stages: &[Stage], tf32: bool) -> Option<String> {
         #[cfg(feature = "cuda")]
-        for verdict in if self.gpus > 0 { lockstep_models::cuda::start(device, stages, tf32) } else { &[] } {
-            let operations = verdict.operations;
-            match &verdict.fault {
-                Some(fault) => tracing::warn!("fused {operations}: {fault}; the plain twins run instead, and slower"),
-                None if tell_of_success => tracing::info!("fused {operations}: the same as the plain twins"),
-                None => {}
-            }
+        if self.gpus > 0 {
+            let faults = lockstep_models::cuda::start(device, stages, tf32);
+            faults.iter().for_each(|fault| tracing::warn!("{fault}; the plain twins run instead, and slower"));
+            return faults.is_empty().then(|| "the fused operations agree with their plain twins".into());
         }
+        None
     }
 
     /// Whether all fused operations that came before the last read of a tensor could be launched.

@@ -34,9 +34,9 @@ impl Passes {
 
     /// With the replica's weights as they are now. The first step's `example` is what graphs are checked on.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub fn at(&mut self, replica: &Replica, example: &[f32]) -> Pass<'_> {
+    pub fn at(&mut self, replica: &Replica, example: &[f32], tell: &dyn Fn(String)) -> Pass<'_> {
         #[cfg(feature = "cuda")]
-        if let Some(recording) = self.graphs.get(&self.family, self.compute, replica, example) {
+        if let Some(recording) = self.graphs.get(&self.family, self.compute, replica, example, tell) {
             recording.set_weights(replica);
             return Box::new(|inputs, gradients| recording.run(inputs, gradients));
         }

@@ -31,13 +31,12 @@ impl Graphs {
         compute: DType,
         replica: &Replica,
         example: &[f32],
+        tell: &dyn Fn(String),
     ) -> Option<&mut Recording> {
         if matches!(self, Graphs::Wanted) && replica.device != Device::flex() {
             *self = match Recording::checked(family, compute, replica, example) {
                 Ok(recording) => {
-                    if replica.link.rank == 0 {
-                        tracing::info!("CUDA graphs agree with single launches");
-                    }
+                    tell("CUDA graphs agree with single launches".into());
                     Graphs::Recorded(recording.into())
                 }
                 Err(cause) => {

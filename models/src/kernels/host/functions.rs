@@ -16,10 +16,16 @@ vectorised! {
         }
     }
 
-    pub fn gelu_backward(x: &[f32], dy: &mut [f32]) {
-        for (&x, dy) in x.iter().zip(dy) {
+    pub fn gelu(y: &mut [f32], x: &[f32]) {
+        for (y, &x) in y.iter_mut().zip(x) {
+            *y = x * normal(x).0;
+        }
+    }
+
+    pub fn gelu_backward(dx: &mut [f32], x: &[f32], dy: &[f32]) {
+        for ((dx, &x), dy) in dx.iter_mut().zip(x).zip(dy) {
             let (cdf, density) = normal(x);
-            *dy *= x.mul_add(density, cdf);
+            *dx = dy * x.mul_add(density, cdf);
         }
     }
 

@@ -11,6 +11,7 @@ mod attention;
 mod functions;
 mod matrix;
 mod optimizer;
+mod pool;
 mod prefetch;
 mod product;
 mod rows;

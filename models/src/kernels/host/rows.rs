@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 
 use super::Host;
-use super::functions::{add_to, gelu_backward, gelu_in_place, moments, sum};
+use super::functions::{add_to, gelu, gelu_backward, moments, sum};
 use super::matrix::Matrix;
 use super::threads::spread;
 use super::values::Values;
@@ -23,15 +23,18 @@ impl Rows for Host {
     }
 
     fn gelu(&self, y: Tensor<2>) -> Tensor<2> {
-        let (runs, mut y) = (Runs::uniform(y.dims()[0]), Values::owned(y));
-        each_tile(&mut y, runs, 0, |_, y, _| gelu_in_place(y));
-        y.into_tensor()
+        let (mut out, y) = (Values::unset(y.dims()), Values::of(y));
+        let y = y.matrix();
+        each_tile(&mut out, Runs::uniform(y.rows), 0, |rows, out, _| gelu(out, of_rows(y, rows)));
+        out.into_tensor()
     }
 
     fn gelu_backward(&self, y: Tensor<2>, gradient: Tensor<2>) -> Tensor<2> {
-        let (runs, y, mut dy) = (Runs::uniform(y.dims()[0]), Values::of(y), Values::owned(gradient));
-        let y = y.matrix();
-        each_tile(&mut dy, runs, 0, |rows, dy, _| gelu_backward(of_rows(y, rows), dy));
+        let (mut dy, y, gradient) = (Values::unset(y.dims()), Values::of(y), Values::of(gradient));
+        let (y, gradient) = (y.matrix(), gradient.matrix());
+        each_tile(&mut dy, Runs::uniform(y.rows), 0, |rows, dy, _| {
+            gelu_backward(dy, of_rows(y, rows.clone()), of_rows(gradient, rows));
+        });
         dy.into_tensor()
     }
 
@@ -43,23 +46,24 @@ impl Rows for Host {
     }
 
     fn norm_backward(&self, x: Tensor<2>, by: &Modulation, gradient: Tensor<2>) -> [Tensor<2>; 2] {
-        let (x, mut dx, table) = (Values::of(x), Values::owned(gradient), Table::of(by));
-        let x = x.matrix();
+        let (mut dx, x, dy, table) = (Values::unset(x.dims()), Values::of(x), Values::of(gradient), Table::of(by));
+        let (x, dy) = (x.matrix(), dy.matrix());
         let sums = each_tile(&mut dx, by.runs, 2 * x.columns, |rows, dx, sums| {
             let [_, gain] = table.parts(rows.clone(), x.columns);
+            dx.copy_from_slice(of_rows(dy, rows.clone()));
             norm_backward(dx, sums, of_rows(x, rows), gain);
         });
         [dx.into_tensor(), table.gradient(x, &sums)]
     }
 
     fn gated_add(&self, x: Tensor<2>, y: Tensor<2>, gate: &Modulation) -> Tensor<2> {
-        let (x, mut y, table) = (Values::of(x), Values::owned(y), Table::of(gate));
-        let x = x.matrix();
-        each_tile(&mut y, gate.runs, 0, |rows, y, _| {
+        let (mut sum, x, y, table) = (Values::unset(x.dims()), Values::of(x), Values::of(y), Table::of(gate));
+        let (x, y) = (x.matrix(), y.matrix());
+        each_tile(&mut sum, gate.runs, 0, |rows, sum, _| {
             let [gate] = table.parts(rows.clone(), x.columns);
-            gated_add(y, of_rows(x, rows), gate);
+            gated_add(sum, of_rows(x, rows.clone()), of_rows(y, rows), gate);
         });
-        y.into_tensor()
+        sum.into_tensor()
     }
 
     fn gated_add_backward(&self, y: Tensor<2>, gate: &Modulation, gradient: Tensor<2>) -> [Tensor<2>; 2] {
@@ -152,10 +156,11 @@ vectorised! {
         }
     }
 
-    fn gated_add(y: &mut [f32], x: &[f32], gate: &[f32]) {
-        for (y, x) in y.chunks_exact_mut(gate.len()).zip(x.chunks_exact(gate.len())) {
-            for ((y, &x), &gate) in y.iter_mut().zip(x).zip(gate) {
-                *y = y.mul_add(gate, x);
+    fn gated_add(sum: &mut [f32], x: &[f32], y: &[f32], gate: &[f32]) {
+        let width = gate.len();
+        for ((sum, x), y) in sum.chunks_exact_mut(width).zip(x.chunks_exact(width)).zip(y.chunks_exact(width)) {
+            for (((sum, &x), y), &gate) in sum.iter_mut().zip(x).zip(y).zip(gate) {
+                *sum = y.mul_add(gate, x);
             }
         }
     }

@@ -5,27 +5,30 @@ use burn::backend::tensor::FloatTensor;
 use burn::tensor::{Device, Tensor};
 
 use super::matrix::Matrix;
+use super::pool;
 
 pub struct Values {
     tensor: FloatTensor<Flex>,
     pub width: usize,
+    is_pooled: bool,
 }
 
 impl Values {
     pub fn of<const D: usize>(x: Tensor<D>) -> Self {
         let (width, tensor) = (x.dims()[D - 1], x.try_into_primitive::<Flex>().expect("a constant on the CPU"));
-        Self { tensor: if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }, width }
+        Self { tensor: if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }, width, is_pooled: false }
     }
 
     /// To be changed in place. `x` is copied if anything else still reads it.
     pub fn owned(x: Tensor<2>) -> Self {
-        let Self { tensor, width } = Self::of(x);
-        Self { tensor: tensor.to_contiguous(), width }
+        let Self { tensor, width, is_pooled } = Self::of(x);
+        Self { tensor: tensor.to_contiguous(), width, is_pooled }
     }
 
     /// To be overwritten.
     pub fn unset(shape: [usize; 2]) -> Self {
-        Self::zeros(shape)
+        let tensor = pool::reuse(shape).unwrap_or_else(|| Self::zeros(shape).tensor);
+        Self { tensor, width: shape[1], is_pooled: true }
     }
 
     pub fn zeros(shape: [usize; 2]) -> Self {
@@ -45,6 +48,9 @@ impl Values {
     }
 
     pub fn into_tensor(self) -> Tensor<2> {
+        if self.is_pooled {
+            pool::keep_share(&self.tensor);
+        }
         Tensor::from_primitive::<Flex>(self.tensor)
     }
 }

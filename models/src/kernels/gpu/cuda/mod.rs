@@ -19,18 +19,12 @@ use driver::Cuda;
 const BLAS: &str = "libcublasLt.so.13";
 
 static CUDA: LazyLock<Cuda> = LazyLock::new(Cuda::default);
-static CHECKED: OnceLock<(Kernels, Vec<Verdict>)> = OnceLock::new();
-
-pub struct Verdict {
-    pub operations: &'static str,
-    /// Why their twins run instead.
-    pub fault: Option<String>,
-}
+static CHECKED: OnceLock<(Kernels, Vec<String>)> = OnceLock::new();
 
 /// Compares each family of fused operations with its twins at the sizes of `stages`, and from then on uses those that
-/// agree. Only a process's first call does anything. With `tf32`, products of f32 may round their operands.
-pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [Verdict] {
-    let (_, verdicts) = CHECKED.get_or_init(|| {
+/// agree. Returns what is wrong with the others. Only a process's first call does anything. With `tf32`, products of f32 may round their operands.
+pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [String] {
+    let (_, faults) = CHECKED.get_or_init(|| {
         let (gpu, mut kernels) = (&*Box::leak(Box::new(Gpu { driver: &*CUDA })), Kernels::PLAIN);
         let mut adopt = |family: Family, with: Result<Kernels, String>| {
             let candidate = Kernels::PLAIN.taking(family, with?);
@@ -42,13 +36,14 @@ pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [Verdict
             Ok(())
         };
         let ours = Kernels { rows: gpu, attention: gpu, optimizer: gpu, ..Kernels::PLAIN };
-        let verdicts = Family::ALL.map(|family| {
+        let faults = Family::ALL.into_iter().filter_map(|family| {
             let with = if family == Family::Products { with_blas(tf32) } else { Ok(ours) };
-            Verdict { operations: family.name(), fault: adopt(family, with).err() }
+            adopt(family, with).err().map(|fault| format!("fused {}: {fault}", family.name()))
         });
-        (kernels, verdicts.into())
+        let faults = faults.collect();
+        (kernels, faults)
     });
-    verdicts
+    faults
 }
 
 fn with_blas(tf32: bool) -> Result<Kernels, String> {

@@ -9,8 +9,11 @@ use super::{Inputs, Parts};
 use crate::kernels::Group;
 use crate::kernels::host::functions::sum;
 use crate::kernels::host::matrix::{Line, Lines, Matrix, PANEL, Panels, pieces};
-use crate::kernels::host::prefetch::CACHE_LINE;
+use crate::kernels::host::prefetch::{CACHE_LINE, needed_later};
 use crate::kernels::host::tiles::{Left, Start, multiply};
+
+/// How many places ahead a token is requested from memory.
+const LEAD: usize = 8;
 
 /// For each place in the sequence, where to write. It is empty for a token that has nothing there.
 type Places<'a> = Vec<&'a mut [f32]>;
@@ -59,6 +62,7 @@ impl<'a> Head<'a> {
             for (group, queries) in self.batches() {
                 let weights = self.scores(scores, group, k, q.block(queries.clone(), 0..width), asking);
                 self.hide_padding(weights, group);
+                mixed[queries.clone()].iter().for_each(|stretch| fetch(stretch));
                 let (largest, sums) = softmax(weights, queries.len());
                 mix(out, weights, group, queries.len(), values);
                 for (column, (place, out)) in queries.zip(out.chunks_exact(width)).enumerate() {
@@ -70,7 +74,7 @@ impl<'a> Head<'a> {
     }
 
     /// `outputs` has the mixed values, the log sums and the former's gradient. `parts` gets the gradients of q, k, v.
-    pub fn backward(&self, outputs: [Matrix; 3], parts: [Places; 3], dgain: &mut [f32]) {
+    pub fn backward(&self, outputs: [Matrix; 3], mut parts: [Places; 3], dgain: &mut [f32]) {
         ROOM.with_borrow_mut(|Room { by_place, panels: [keys, panel], scores: [weights, dscores] }| {
             let ([q, k, v, dy, dq, dk, dv], [mixed, log_sums, gradient]) = (by_place, outputs);
             let (width, [q, k, v]) = (self.inputs.width, self.load([q, k, v]));
@@ -80,6 +84,9 @@ impl<'a> Head<'a> {
             for (group, queries) in self.batches() {
                 let (mut logs, mut along) = ([0.0; PANEL], [0.0; PANEL]);
                 for (column, row) in queries.clone().filter_map(|place| self.own_row(place)).enumerate() {
+                    [gradient, mixed]
+                        .into_iter()
+                        .for_each(|all| fetch(self.stretch(all, (row + LEAD).min(all.rows - 1), 0)));
                     let gradient = self.stretch(gradient, row, 0);
                     dy[column * width..][..width].copy_from_slice(gradient);
                     logs[column] = log_sums.line(row)[self.index];
@@ -95,8 +102,9 @@ impl<'a> Head<'a> {
                 add_to_keys(dv, weights, group, Panels::of(dy, panel));
             }
 
-            let [q_out, k_out, v_out] = parts;
-            for (place, ((q_out, k_out), v_out)) in q_out.into_iter().zip(k_out).zip(v_out).enumerate() {
+            for place in 0..self.rows.len() {
+                parts.iter().filter_map(|places| places.get(place + LEAD)).for_each(|stretch| fetch(stretch));
+                let [q_out, k_out, v_out] = parts.each_mut().map(|places| take(&mut places[place]));
                 let [dq, dk, dv] = [&*dq, dk, dv].map(|all| &all[place * width..][..width]);
                 if !q_out.is_empty() {
                     normalise_backward(q_out, self.token(place, 0), dq, Some((&self.inputs.gain, dgain)));
@@ -111,7 +119,8 @@ impl<'a> Head<'a> {
     fn load<'b>(&self, rooms: [&'b mut Vec<f32>; 3]) -> [Matrix<'b>; 3] {
         let (width, [q, k, v]) = (self.inputs.width, rooms.map(|room| self.sized(room)));
         for place in 0..self.rows.len() {
-            let stretch = place * width..(place + 1) * width;
+            let (stretch, later) = (place * width..(place + 1) * width, (place + LEAD).min(self.rows.len() - 1));
+            (usize::from(self.own_row(later).is_none())..3).for_each(|part| fetch(self.token(later, part)));
             if self.own_row(place).is_some() {
                 normalise(&mut q[stretch.clone()], self.token(place, 0), Some(&self.inputs.gain));
             }
@@ -161,6 +170,7 @@ impl<'a> Head<'a> {
     }
 
     /// A token's query, key or value, for `part` 0, 1 or 2.
+    #[inline]
     fn token(&self, place: usize, part: usize) -> &'a [f32] {
         match (self.own_row(place), self.memory) {
             (None, Some(memory)) => self.stretch(memory, self.rows[place] as usize, part - 1),
@@ -168,6 +178,7 @@ impl<'a> Head<'a> {
         }
     }
 
+    #[inline]
     fn stretch<'b>(&self, matrix: Matrix<'b>, row: usize, part: usize) -> &'b [f32] {
         &matrix.line(row)[(part * self.inputs.count + self.index) * self.inputs.width..][..self.inputs.width]
     }
@@ -178,6 +189,11 @@ impl<'a> Head<'a> {
         room.resize(length.max(room.len()), 0.0);
         &mut room[..length]
     }
+}
+
+/// The CPU does not foresee reads of one head's stretches, which lie a row apart.
+fn fetch(stretch: &[f32]) {
+    stretch.chunks(CACHE_LINE).for_each(|line| needed_later(line.as_ptr()));
 }
 
 /// For each range of keys that a group sees, its lines among the scores and its places in the sequence.
