@@ -26,11 +26,7 @@ impl<B: Buffer> TreeSum<B> {
         self.subtrees.push((span, sum));
     }
 
-    /// The sums of the largest whole subtrees of everything pushed.
-    pub fn sums(&self) -> impl Iterator<Item = &B> {
-        self.subtrees.iter().map(|(_, sum)| sum)
-    }
-
+    /// The sums of [`subtrees`] of everything pushed.
     pub(crate) fn into_sums(self) -> Vec<B> {
         self.subtrees.into_iter().map(|(_, sum)| sum).collect()
     }

@@ -13,6 +13,9 @@ data:
     checkpoint.keep_last = 3
     collective.bucket_mb = 32
     collective.timeout_seconds = 900
+    cuda.fused = true
+    cuda.graphs = true
+    cuda.tf32 = false
     deterministic = true
     device = "auto"
     eval.video_steps = 1000

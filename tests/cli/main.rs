@@ -13,4 +13,5 @@ mod nodes;
 mod recipe;
 mod restarts;
 mod robots;
+mod speed;
 mod stopping;

@@ -107,6 +107,17 @@ fn nodes_exchange_no_more_than_a_ring_of_nodes_would() {
 }
 
 #[test]
+fn a_gather_reaches_one_rank_alone() {
+    let lengths = [2, 0, 3];
+    let results = on_each_rank(meshes(3, PATIENCE), |rank, mesh| {
+        let transport = Metered { mesh, node: 0..3, crossed: Arc::default() };
+        let mut communicator = Communicator::new(Topology::new(rank, &[3]), Box::new(transport), true);
+        communicator.gather((rank != 1).then(|| term(rank, lengths[rank])), &lengths, 1).unwrap()
+    });
+    assert_eq!(results, [None, Some(Values::concat(vec![term(0, 2), term(2, 3)])), None]);
+}
+
+#[test]
 fn messages_larger_than_the_socket_buffers_do_not_deadlock() {
     assert_eq!(all_reduce(&[2], 2, 6_000_000).0[1], expected(0..2, 6_000_000));
 }

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::{median, table};
 use crate::checkpoint::{Progress, Saver};
 use crate::config::Precision;
+use crate::error::require;
 use crate::fact::{FactFamily, parameter_count};
 use crate::family::{Family, initial_values};
 use crate::feeder::inputs;
@@ -34,6 +35,9 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
         config.precision = hardware.precision();
     }
     let store = bench.checkpoint.map(Store::open).transpose()?;
+    if let Some(store) = &store {
+        require!(store.list("")?.is_empty(), "{} is not empty; give --save a place of its own", store.url(""));
+    }
     let family: Arc<dyn Family> = Arc::new(FactFamily::new(&config, bench.dataset));
     let (global, (blocks, width)) = (config.batch.global, family.sample_shape());
     let loading =

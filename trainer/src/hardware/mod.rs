@@ -6,7 +6,7 @@ pub mod cuda;
 mod join;
 mod preflight;
 
-use burn::tensor::{Device, StreamId, Tensor};
+use burn::tensor::Device;
 use lockstep_models::Stage;
 use serde::{Deserialize, Serialize};
 
@@ -98,17 +98,6 @@ impl Hardware {
             )));
         }
         Ok(())
-    }
-
-    /// Lets another GPU stream use `tensors` once this thread's has got this far. Returns their device.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub(crate) fn hand_over(tensors: Vec<Tensor<1>>, stream: StreamId) -> Device {
-        let device = tensors[0].device();
-        #[cfg(feature = "cuda")]
-        if device != Device::flex() {
-            cuda::hand_over(tensors, stream);
-        }
-        device
     }
 
     /// Ranks share GPUs if there are more of them than GPUs.

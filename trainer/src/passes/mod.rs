@@ -37,7 +37,7 @@ impl Passes {
     pub fn at(&mut self, replica: &Replica, example: &[f32], tell: &dyn Fn(String)) -> Pass<'_> {
         #[cfg(feature = "cuda")]
         if let Some(recording) = self.graphs.get(&self.family, self.compute, replica, example, tell) {
-            recording.set_weights(replica);
+            recording.set_weights(&replica.masters);
             return Box::new(|inputs, gradients| recording.run(inputs, gradients));
         }
         let (family, weights) = (&*self.family, replica.weights(self.compute));

@@ -5,12 +5,13 @@
 use std::sync::{Arc, mpsc};
 
 use burn::tensor::{DType, Device, Graph, Tensor, capture};
-use lockstep_models::{Weights, values};
+use lockstep_models::cuda::failure;
+use lockstep_models::{Weights, tensor, values};
 
 use super::upload;
 use crate::family::Family;
 use crate::hardware::cuda::overwrite;
-use crate::replica::{Gradients, Packer};
+use crate::replica::{CHUNK, Gradients, Packer, by_chunk};
 use crate::{Replica, Report};
 
 pub enum Graphs {
@@ -40,7 +41,8 @@ impl Graphs {
                     Graphs::Recorded(recording.into())
                 }
                 Err(cause) => {
-                    tracing::warn!("CUDA graphs {cause}, so kernels are launched singly, which is slower");
+                    let detail = failure().map_or(String::new(), |detail| format!(" ({detail})"));
+                    tracing::warn!("CUDA graphs {cause}{detail}, so kernels are launched singly, which is slower");
                     Graphs::Unused
                 }
             };
@@ -86,14 +88,20 @@ impl Stages {
 }
 
 impl Recording {
-    /// Records on zeros, and then holds a replay on the real values against single launches, to the bit.
+    /// Records on zeros, and then holds a replay on real values against single launches, to the bit.
     fn checked(
         family: &Arc<dyn Family>,
         compute: DType,
         replica: &Replica,
         example: &[f32],
     ) -> Result<Self, &'static str> {
-        let (device, weights, count) = (&replica.device, replica.weights(compute), family.stages(compute).len());
+        let (device, count) = (&replica.device, family.stages(compute).len());
+        // A new model's heads are zero, and so would be nearly all gradients.
+        let ripple =
+            tensor((0..CHUNK).map(|index| 0.01 * libm::sinf((index * index) as f32)).collect(), [1, CHUNK], device);
+        let rippled = replica.masters.iter().map(|master| (by_chunk(master.clone()) + ripple.clone()).flatten(0, 1));
+        let rippled: Vec<_> = rippled.collect();
+        let weights = replica.layout.weights(&rippled, compute);
         let real = Stages { family: family.clone(), count, inputs: upload(example.to_vec(), &weights), weights };
         let mut packer = Packer::new(&replica.layout, device);
         let mut expected = Vec::new();
@@ -113,7 +121,7 @@ impl Recording {
             recording.stages.push(record(device, move || fixed.run(stage, packer.clone()))?);
         }
 
-        recording.set_weights(replica);
+        recording.set_weights(&rippled);
         overwrite(&recording.inputs, real.inputs);
         let agrees = recording
             .stages
@@ -123,18 +131,23 @@ impl Recording {
         if agrees { Ok(recording) } else { Err("disagree with single launches") }
     }
 
-    pub fn set_weights(&mut self, replica: &Replica) {
-        self.masters.iter().zip(&replica.masters).for_each(|(fixed, master)| overwrite(fixed, master.clone()));
+    pub fn set_weights(&mut self, masters: &[Tensor<1>]) {
+        self.masters.iter().zip(masters).for_each(|(fixed, master)| overwrite(fixed, master.clone()));
         replay(&mut self.rounding);
     }
 
     pub fn run(&mut self, inputs: Vec<f32>, gradients: &Gradients) -> Report {
         overwrite(&self.inputs, upload(inputs, self.rounding.output()));
-        let is_last = gradients.is_at_last_micro_batch();
-        Report::sum(self.stages.iter_mut().map(|graph| {
+        let (is_last, stages) = (gradients.is_at_last_micro_batch(), self.stages.len());
+        Report::sum(self.stages.iter_mut().enumerate().map(|(stage, graph)| {
             let Outcome { buckets, report, .. } = replay(graph).clone();
+            // Those of the stage before. Starting them earlier would hold up this launch.
+            gradients.send();
             // Whatever must outlast the next replay is copied.
-            buckets.into_iter().for_each(|bucket| gradients.push(if is_last { bucket } else { bucket * 1.0 }));
+            buckets.into_iter().for_each(|bucket| gradients.add(if is_last { bucket } else { bucket * 1.0 }));
+            if stage + 1 < stages {
+                gradients.hand_over();
+            }
             Report { losses: report.losses * 1.0, counts: report.counts.map(|counts| counts * 1.0) }
         }))
     }

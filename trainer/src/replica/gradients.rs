@@ -1,5 +1,6 @@
 //! Sums a step's buckets over this rank's micro-batches, and sends each off as soon as the last one has filled it.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -24,6 +25,9 @@ struct Sums {
     remaining: Range<usize>,
     next_bucket: usize,
     sums: Vec<TreeSum<Flat>>,
+    /// This rank's whole sums that have yet to be sent. The link's stream may use the first `handed_over`.
+    finished: VecDeque<TreeSum<Flat>>,
+    handed_over: usize,
     reductions: Vec<Pending<Option<Tensor<1>>>>,
 }
 
@@ -43,6 +47,8 @@ impl Gradients {
             remaining: mine,
             next_bucket: 0,
             sums: layout.buckets.iter().map(|_| TreeSum::new(micro_batches)).collect(),
+            finished: VecDeque::new(),
+            handed_over: 0,
             reductions: Vec::new(),
         })))
     }
@@ -52,21 +58,39 @@ impl Gradients {
         let (this, sums) = (self.clone(), self.sums());
         let mut packer = Packer::new(&sums.layout, &sums.device);
         drop(sums);
-        packer.during(true, move |bucket| this.push(bucket), backward)
+        let deliver = move |bucket| {
+            this.add(bucket);
+            this.hand_over();
+            this.send();
+        };
+        packer.during(true, deliver, backward)
     }
 
     /// The next bucket of the micro-batch in progress.
-    pub(crate) fn push(&self, bucket: Tensor<1>) {
-        let Sums { layout, link, micro_batches, remaining, next_bucket, sums, reductions, .. } = &mut *self.sums();
+    pub(crate) fn add(&self, bucket: Tensor<1>) {
+        let Sums { remaining, next_bucket, sums, finished, .. } = &mut *self.sums();
         let sum = &mut sums[*next_bucket];
         sum.push(remaining.start..remaining.start + 1, Flat(bucket));
-        if remaining.len() == 1 {
-            let (sum, slices) =
-                (std::mem::replace(sum, TreeSum::new(0)), layout.buckets[*next_bucket].slices(link.ranks));
-            reductions.push(link.reduce_scatter(sum, *micro_batches, slices));
-        }
+        finished.extend((remaining.len() == 1).then(|| std::mem::replace(sum, TreeSum::new(0))));
         *next_bucket = (*next_bucket + 1) % sums.len();
         remaining.start += usize::from(*next_bucket == 0);
+    }
+
+    /// The sums that are finished now will not wait for what the device is given later.
+    pub(crate) fn hand_over(&self) {
+        let Sums { link, device, finished, handed_over, .. } = &mut *self.sums();
+        if std::mem::replace(handed_over, finished.len()) < finished.len() {
+            link.catch_up(device);
+        }
+    }
+
+    /// Starts the exchange of the sums that have been handed over.
+    pub(crate) fn send(&self) {
+        let Sums { layout, link, device, micro_batches, finished, handed_over, reductions, .. } = &mut *self.sums();
+        for sum in finished.drain(..std::mem::take(handed_over)) {
+            let slices = layout.buckets[reductions.len()].slices(link.ranks);
+            reductions.push(link.reduce_scatter(sum, *micro_batches, slices, device));
+        }
     }
 
     #[cfg(feature = "cuda")]
@@ -76,6 +100,12 @@ impl Gradients {
 
     /// This rank's slice of each bucket of the global gradient.
     pub(super) fn reduced(self) -> Result<Vec<Option<Tensor<1>>>> {
+        // The link has one stream, so exchanges under way would otherwise wait for the last sums too.
+        if !self.sums().finished.is_empty() {
+            self.sums().link.drain().ok();
+        }
+        self.hand_over();
+        self.send();
         std::mem::take(&mut self.sums().reductions).into_iter().map(Pending::wait).collect()
     }
 

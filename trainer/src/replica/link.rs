@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use burn::tensor::{StreamId, Tensor};
+use burn::tensor::{Device, StreamId, Tensor};
 use lockstep_collective::{Buffer, Communicator, TreeSum};
 
 use super::layout::cut;
-use crate::{Error, Hardware, Result};
+use crate::{Error, Result};
 
 /// Flat f32 values on this rank's device.
 #[derive(Clone)]
@@ -65,29 +65,40 @@ impl Link {
         Self { tasks, side_stream: StreamId::allocate(), rank, ranks }
     }
 
+    /// Lets [`Link::reduce_scatter`] use all that this thread has queued on `device` so far.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn catch_up(&self, device: &Device) {
+        #[cfg(feature = "cuda")]
+        if self.ranks > 1 && *device != Device::flex() {
+            crate::hardware::cuda::catch_up(self.side_stream, device);
+        }
+    }
+
     /// This rank's part of `slices` of the sum of all ranks' `terms`.
     pub(crate) fn reduce_scatter(
         &self,
         mine: TreeSum<Flat>,
         terms: usize,
         slices: Vec<Range<usize>>,
+        device: &Device,
     ) -> Pending<Option<Tensor<1>>> {
-        let stream = if self.ranks > 1 { self.side_stream } else { StreamId::current() };
-        let beside =
-            (self.ranks > 1).then(|| Hardware::hand_over(mine.sums().map(|sum| sum.0.clone()).collect(), stream));
+        let (stream, device) =
+            if self.ranks > 1 { (self.side_stream, Some(device.clone())) } else { (StreamId::current(), None) };
         self.queue(move |communicator| {
             stream.executes(|| {
                 let sum = communicator.reduce_scatter(mine, terms, &slices)?.map(|sum| sum.0);
-                // An error comes up again when the sum is used.
-                beside.map(|device| device.sync());
+                device.inspect(settle);
                 Ok(sum)
             })
         })
     }
 
-    /// As [`Link::all_gather`], for rank `to` alone.
+    /// As [`Link::all_gather`], for rank `to` alone, where any thread may read it.
     pub(crate) fn gather(&self, mine: Option<Tensor<1>>, lengths: Vec<usize>, to: usize) -> Pending<Option<Tensor<1>>> {
-        self.queue(move |communicator| Ok(communicator.gather(mine.map(Flat), &lengths, to)?.map(|whole| whole.0)))
+        self.queue(move |communicator| {
+            let whole = communicator.gather(mine.map(Flat), &lengths, to)?;
+            Ok(whole.map(|whole| whole.0).inspect(|whole| settle(&whole.device())))
+        })
     }
 
     /// Waits for all that has been asked of it.
@@ -120,4 +131,10 @@ impl Link {
         self.tasks.send(Box::new(task)).ok();
         Pending(pending)
     }
+}
+
+/// Before another GPU stream reads a result. Burn would wait only for its allocation, not for all writes to it.
+fn settle(device: &Device) {
+    // An error comes up again when the result is used.
+    device.sync().ok();
 }

@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 pub use gradients::Gradients;
 pub use layout::{Layout, cut};
 pub use link::{Flat, Link, Pending};
-#[cfg(feature = "cuda")]
-pub use packer::Packer;
 pub use tally::{Report, Totals};
+#[cfg(feature = "cuda")]
+pub use {layout::CHUNK, layout::by_chunk, packer::Packer};
 
 use crate::stopwatch::{Phase, Stopwatch};
 use crate::{Hardware, OptimizerConfig, Result};
@@ -165,7 +165,7 @@ impl Replica {
         self.stopwatch.lap(Phase::Optimizer);
         self.masters = gathers.into_iter().map(Pending::wait).collect::<Result<_>>()?;
         self.stopwatch.lap(Phase::Communication);
-        Ok(true)
+        Hardware::check_launches().map(|()| true)
     }
 
     fn gather(&self, bucket: usize, mine: Option<Tensor<1>>) -> Pending<Tensor<1>> {

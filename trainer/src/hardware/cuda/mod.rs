@@ -6,7 +6,7 @@ mod transport;
 
 use lockstep_collective::nccl::Nccl;
 
-pub use streams::{Event, hand_over, overwrite};
+pub use streams::{Event, catch_up, overwrite};
 pub use transport::connect;
 
 use crate::error::require;

@@ -3,7 +3,7 @@
 
 use burn::tensor::{Device, StreamId, Tensor};
 use cudarc::driver::result as cuda;
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags};
+use cudarc::driver::sys::{CUevent, CUevent_flags};
 use lockstep_models::cuda::{on_stream, on_stream_now};
 
 /// A point in this thread's stream.
@@ -42,23 +42,18 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it is not used again, and CUDA keeps it for a stream that still waits for it.
+        // SAFETY: it is not used again.
         self.handle.map(|event| unsafe { cuda::event::destroy(event as CUevent) });
     }
 }
 
-/// Has `stream` wait for what this thread has queued so far, which must include all writes to `tensors`.
+/// Has `stream` wait for what this thread has queued so far.
 ///
-/// Burn would do so only when the other thread first uses them, and by then much more is queued.
-pub fn hand_over(tensors: Vec<Tensor<1>>, stream: StreamId) {
-    let event = Event::record(&tensors[0].device());
-    let Some(handle) = event.handle else { return };
-    let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-    // SAFETY: the event outlives the call, and the stream is Burn's.
-    let wait = move |stream: *mut _, _: &_| {
-        unsafe { cuda::stream::wait_event(stream as _, handle as CUevent, flags) }.map_err(text)
-    };
-    stream.executes(|| on_stream_now(tensors, wait));
+/// Burn has a stream wait when it first uses a tensor that is newer than its last wait, and for all that is queued by
+/// then. Using the newest tensor now makes that happen now.
+pub fn catch_up(stream: StreamId, device: &Device) {
+    let newest = any_tensor(device);
+    stream.executes(|| on_stream(newest, |_, _| Ok(())));
 }
 
 /// Both are f32. All who share `target`'s memory see the new values.

@@ -19,7 +19,8 @@ type Server = <CudaRuntime as Runtime>::Server;
 static FAILURE: Mutex<Option<String>> = Mutex::new(None);
 
 /// Has `work` called with this thread's stream and the addresses of `buffers`, of which there must be one, when the
-/// device's thread gets there. Their memory is used again only by what comes later on that stream.
+/// device's thread gets there. The stream that owns a buffer may reuse it at once, so another stream's buffer needs
+/// that stream to wait for this one before its next write.
 pub fn on_stream(buffers: Vec<Tensor<1>>, work: impl FnOnce(Stream, &[u64]) -> Result<(), String> + Send + 'static) {
     let (device, task) = task(buffers, work);
     device.submit(|server| task(server).unwrap_or_default());

@@ -4,7 +4,7 @@ struct bf16 {
     unsigned short bits;
 };
 
-constexpr float NORM_EPS = 1e-6f;
+[[maybe_unused]] constexpr float NORM_EPS = 1e-6f;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 #ifndef SOFTWARE_DEVICE
