@@ -16,10 +16,29 @@ pub trait Buffer: Clone {
     fn concat(parts: Vec<Self>) -> Self;
 }
 
+/// What a rank expects.
+pub enum Piece<B> {
+    /// From itself.
+    Kept(B),
+    Due {
+        rank: usize,
+        length: usize,
+    },
+}
+
 pub trait Transport<B>: Send {
     /// Sends each `(rank, buffer)` and receives each `(rank, length)`, all at once, and returns what was received.
     /// Between two ranks, messages arrive in the order listed. None is empty or addressed to this rank.
     fn exchange(&mut self, sends: Vec<(usize, B)>, receives: &[(usize, usize)]) -> Result<Vec<B>>;
+
+    /// The same, for `pieces` that are then joined. A transport may receive them into their places instead.
+    fn exchange_joined(&mut self, sends: Vec<(usize, B)>, pieces: Vec<Piece<B>>) -> Result<B>
+    where
+        B: Buffer,
+    {
+        let received = self.exchange(sends, &due(&pieces))?;
+        Ok(B::concat(in_order(pieces, received)))
+    }
 
     /// Whether [`Transport::reduce_in_any_order`] is available.
     fn reduces(&self) -> bool {
@@ -116,32 +135,54 @@ impl<B: Buffer> Communicator<B> {
 
         let sends = node.clone().flat_map(|rank| from(rank, relayed.clone())).collect();
         let due = owners().map(|owner| (topology.relay(node, owner), lengths[owner])).collect();
-        self.exchange(sends, due).map(joined)
+        self.exchange_joined(sends, due)
     }
 
     /// As [`Communicator::all_gather`], for rank `to` alone.
     pub fn gather(&mut self, mine: Option<B>, lengths: &[usize], to: usize) -> Result<Option<B>> {
         let is_mine = to == self.topology.rank();
         let due = lengths.iter().copied().enumerate().filter(|&(_, length)| is_mine && length > 0).collect();
-        let parts = self.exchange(mine.map(|mine| (to, mine)).into_iter().collect(), due)?;
-        Ok(is_mine.then(|| joined(parts)))
+        let sends = mine.map(|mine| (to, mine)).into_iter().collect();
+        if is_mine { self.exchange_joined(sends, due).map(Some) } else { self.exchange(sends, due).map(|_| None) }
     }
 
     /// [`Transport::exchange`], where a rank may also write to itself.
     fn exchange(&mut self, sends: Vec<(usize, B)>, receives: Vec<(usize, usize)>) -> Result<Vec<B>> {
+        let (sends, pieces) = self.route(sends, receives);
+        let remote = due(&pieces);
+        let idle = sends.is_empty() && remote.is_empty();
+        Ok(in_order(pieces, if idle { Vec::new() } else { self.transport.exchange(sends, &remote)? }))
+    }
+
+    fn exchange_joined(&mut self, sends: Vec<(usize, B)>, receives: Vec<(usize, usize)>) -> Result<B> {
+        if receives.len() == 1 {
+            return Ok(self.exchange(sends, receives)?.remove(0));
+        }
+        let (sends, pieces) = self.route(sends, receives);
+        self.transport.exchange_joined(sends, pieces)
+    }
+
+    /// The sends to other ranks, and where each of `receives` comes from.
+    fn route(&self, sends: Vec<(usize, B)>, receives: Vec<(usize, usize)>) -> (Vec<(usize, B)>, Vec<Piece<B>>) {
         let me = self.topology.rank();
         let (kept, sends): (Vec<_>, Vec<_>) = sends.into_iter().partition(|(rank, _)| *rank == me);
-        let remote: Vec<_> = receives.iter().copied().filter(|(rank, _)| *rank != me).collect();
-        let idle = sends.is_empty() && remote.is_empty();
-        let received = if idle { Vec::new() } else { self.transport.exchange(sends, &remote)? };
-        let (mut kept, mut received) = (kept.into_iter().map(|(_, buffer)| buffer), received.into_iter());
-        let next = |(rank, _)| if rank == me { kept.next() } else { received.next() };
-        Ok(receives.into_iter().map(next).map(|buffer| buffer.expect("one buffer for each receive")).collect())
+        let mut kept = kept.into_iter().map(|(_, buffer)| Piece::Kept(buffer));
+        let piece = |(rank, length)| if rank == me { kept.next() } else { Some(Piece::Due { rank, length }) };
+        (sends, receives.into_iter().map(piece).map(|piece| piece.expect("one buffer for each receive")).collect())
     }
 }
 
-fn joined<B: Buffer>(mut parts: Vec<B>) -> B {
-    if parts.len() == 1 { parts.remove(0) } else { B::concat(parts) }
+fn due<B>(pieces: &[Piece<B>]) -> Vec<(usize, usize)> {
+    let remote = |piece: &Piece<B>| if let Piece::Due { rank, length } = *piece { Some((rank, length)) } else { None };
+    pieces.iter().filter_map(remote).collect()
+}
+
+fn in_order<B>(pieces: Vec<Piece<B>>, received: Vec<B>) -> Vec<B> {
+    let mut received = received.into_iter();
+    pieces
+        .into_iter()
+        .filter_map(|piece| if let Piece::Kept(kept) = piece { Some(kept) } else { received.next() })
+        .collect()
 }
 
 /// Each item, labelled with `rank`.

@@ -22,7 +22,7 @@ mod tcp;
 mod topology;
 mod tree;
 
-pub use communicator::{Buffer, Communicator, Transport};
+pub use communicator::{Buffer, Communicator, Piece, Transport};
 pub use error::{Error, Result};
 pub use handshake::Secret;
 pub use rendezvous::{Door, Host, Identity};

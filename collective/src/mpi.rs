@@ -48,16 +48,13 @@ impl Mpi {
 }
 
 /// [`crate::Transport::exchange`] for values in host memory.
-pub fn exchange(sends: &[(usize, &[f32])], receives: &[(usize, usize)]) -> Vec<Vec<f32>> {
+pub fn exchange(sends: &[(usize, &[f32])], receives: Vec<(usize, &mut [f32])>) {
     let world = SimpleCommunicator::world();
     let peer = |rank: usize| world.process_at_rank(rank as i32);
-    let mut received: Vec<Vec<f32>> = receives.iter().map(|&(_, length)| vec![0.0; length]).collect();
     mpi::request::scope(|scope| {
-        let inboxes = receives.iter().zip(&mut received);
         let mut requests: Vec<_> =
-            inboxes.map(|(&(rank, _), values)| peer(rank).immediate_receive_into(scope, &mut values[..])).collect();
+            receives.into_iter().map(|(rank, values)| peer(rank).immediate_receive_into(scope, values)).collect();
         requests.extend(sends.iter().map(|&(rank, values)| peer(rank).immediate_send(scope, values)));
         requests.into_iter().for_each(|request| request.wait_without_status());
     });
-    received
 }

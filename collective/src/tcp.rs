@@ -85,10 +85,9 @@ impl TcpListener {
 
 impl TcpMesh {
     /// [`crate::Transport::exchange`] for values in host memory.
-    pub fn exchange(&mut self, sends: &[(usize, &[f32])], receives: &[(usize, usize)]) -> Result<Vec<Vec<f32>>> {
-        let mut received: Vec<Vec<f32>> = receives.iter().map(|&(_, length)| vec![0.0; length]).collect();
+    pub fn exchange(&mut self, sends: &[(usize, &[f32])], receives: Vec<(usize, &mut [f32])>) -> Result<()> {
         let mut inboxes: BTreeMap<usize, Vec<&mut [f32]>> = BTreeMap::new();
-        for (&(rank, _), values) in receives.iter().zip(&mut received) {
+        for (rank, values) in receives {
             inboxes.entry(rank).or_default().push(values);
         }
         let waiting = RefCell::new(self.peers.keys().copied().collect::<BTreeSet<_>>());
@@ -104,7 +103,7 @@ impl TcpMesh {
         });
         let outcome = self.runtime.block_on(async { timeout(self.timeout, try_join_all(talks)).await });
         outcome.map_err(|_| Error::Timeout { ranks: waiting.take().into_iter().collect(), waited: self.timeout })??;
-        Ok(received)
+        Ok(())
     }
 }
 

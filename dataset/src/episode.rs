@@ -37,6 +37,10 @@ impl<T: Copy> Series<T> {
         self.values.len() / self.width
     }
 
+    pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut [T]> {
+        self.values.chunks_exact_mut(self.width)
+    }
+
     pub fn row(&self, index: usize) -> &[T] {
         &self.values[index * self.width..][..self.width]
     }

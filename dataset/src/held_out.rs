@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::manifest::Shard;
-use crate::shard::Rows;
+use crate::sample::Blocks;
 use crate::{Dataset, Error, HORIZON, Result, Sample};
 
 /// A held-out episode, in memory. It has a sample at every frame, whatever the dataset's stride.
@@ -11,7 +11,7 @@ pub struct HeldOutEpisode {
     dataset: Dataset,
     shard: usize,
     width: usize,
-    groups: Vec<Rows>,
+    groups: Vec<Blocks>,
     /// The group and the row that is anchored at each frame.
     anchors: Vec<(usize, usize)>,
 }
@@ -24,7 +24,7 @@ impl Dataset {
         let Some(shard) = shards.iter().position(|shard| shard.held_out && shard.episode == id) else {
             return Err(Error::Invalid(format!("{} holds out episodes {:?}, not {id}", self.url(), self.held_out())));
         };
-        let groups = self.read_shard(&shards[shard])?.collect::<Result<_>>()?;
+        let groups = self.read_shard(&shards[shard])?.map(|rows| Ok(Blocks::of(self, rows?))).collect::<Result<_>>()?;
         let mut anchors = vec![(0, 0); shards[shard].frames];
         for (index, group) in shards[shard].groups.iter().enumerate() {
             (0..group.samples as usize).for_each(|row| anchors[group.frame + row * HORIZON] = (index, row));
@@ -50,7 +50,7 @@ impl HeldOutEpisode {
     /// The sample of one block anchored at `start`. Panics unless that is one of [`HeldOutEpisode::starts`].
     pub fn sample(&self, start: usize) -> Sample {
         let (group, row) = self.anchors[start];
-        Sample::assemble(&self.dataset, &self.groups[group], row, 1, self.width)
+        self.groups[group].sample(row, 1, self.width)
     }
 
     /// `[width]`: the prediction that is always the mean of the training targets.
@@ -62,7 +62,7 @@ impl HeldOutEpisode {
     pub fn repeat_baseline(&self, start: usize) -> Option<Vec<f32>> {
         let ((group, row), robot) = (self.anchors[start], self.dataset.robot());
         robot.actions_match_state().then(|| {
-            let state = self.groups[group].state.row(row);
+            let state = self.groups[group].physical_state(row);
             let mut action = state.to_vec();
             robot.actions_to_targets(state, &mut action);
             self.normalised(action)

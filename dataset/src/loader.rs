@@ -14,7 +14,8 @@ use futures::future::RemoteHandle;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::error::require;
-use crate::shard::{Rows, rows_between_samples};
+use crate::sample::Blocks;
+use crate::shard::rows_between_samples;
 use crate::store::runtime;
 use crate::{Dataset, Error, MAX_BLOCKS, Order, Result, Sample};
 
@@ -103,7 +104,7 @@ async fn produce(
     while let Some(step) = planned.pop_front() {
         let mut batch = Vec::with_capacity(step.len());
         for (group, row) in step {
-            batch.push(Sample::assemble(&dataset, group.rows(&dataset).await?, row, config.blocks, config.width));
+            batch.push(group.blocks(&dataset).await?.sample(row, config.blocks, config.width));
         }
         if batches.send(Ok(batch)).await.is_err() {
             break;
@@ -177,7 +178,7 @@ struct SharedGroup {
     index: usize,
     requested: Cell<bool>,
     download: Cell<Option<RemoteHandle<Result<Bytes>>>>,
-    rows: OnceCell<Rows>,
+    blocks: OnceCell<Blocks>,
 }
 
 impl SharedGroup {
@@ -198,12 +199,12 @@ impl SharedGroup {
         self.download.set(Some(handle));
     }
 
-    async fn rows(&self, dataset: &Dataset) -> Result<&Rows> {
+    async fn blocks(&self, dataset: &Dataset) -> Result<&Blocks> {
         if let Some(download) = self.download.take() {
             let shard = &dataset.manifest().shards[self.shard];
             let rows = dataset.decode(shard, &shard.groups[self.index], &download.await?)?;
-            return Ok(self.rows.get_or_init(|| rows));
+            return Ok(self.blocks.get_or_init(|| Blocks::of(dataset, rows)));
         }
-        Ok(self.rows.get().expect("a group is requested when its step is planned"))
+        Ok(self.blocks.get().expect("a group is requested when its step is planned"))
     }
 }

@@ -1,7 +1,9 @@
 //! From rows in physical units to what the model is fed.
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::episode::Series;
 use crate::shard::Rows;
 use crate::{Dataset, HORIZON};
 
@@ -23,44 +25,61 @@ pub struct Sample {
     pub real_blocks: usize,
 }
 
-impl Sample {
-    pub(crate) fn assemble(dataset: &Dataset, rows: &Rows, first_row: usize, blocks: usize, width: usize) -> Sample {
+/// A row group as the model wants it. Up to four samples share a row, so it is transformed only once.
+pub(crate) struct Blocks {
+    /// Actions, future states and touch are normalised targets. The state is still physical.
+    rows: Rows,
+    normalised_state: Series<f32>,
+    action_width: usize,
+}
+
+impl Blocks {
+    pub fn of(dataset: &Dataset, mut rows: Rows) -> Blocks {
         let (robot, statistics) = (dataset.robot(), dataset.statistics());
-        let mut sample = Sample {
-            episode: rows.episode,
-            frame: (rows.first_frame + first_row * HORIZON) as u64,
-            latent: vec![0.0; blocks * rows.latent.width],
-            state: Vec::with_capacity(blocks * width),
-            target: Vec::with_capacity(blocks * 2 * HORIZON * width),
-            touch: Vec::new(),
-            real_blocks: blocks.min(rows.state.len() - first_row),
-        };
-        let real_rows = first_row..first_row + sample.real_blocks;
-        for (row, latent) in real_rows.clone().zip(sample.latent.chunks_exact_mut(rows.latent.width)) {
-            rows.latent.row(row).convert_to_f32_slice(latent);
-            let mut state = rows.state.row(row).to_vec();
-
-            let mut actions = rows.action.row(row).to_vec();
-            robot.actions_to_targets(&state, &mut actions);
-            statistics.action.normalise(&mut actions);
-            append_padded(&mut sample.target, &actions, robot.action_names.len(), width);
-
-            let mut future = rows.future_state.row(row).to_vec();
-            robot.future_states_to_targets(&state, &mut future);
-            statistics.future_state.as_ref().unwrap_or(&statistics.action).normalise(&mut future);
-            append_padded(&mut sample.target, &future, state.len(), width);
-
-            statistics.state.normalise(&mut state);
-            append_padded(&mut sample.state, &state, state.len(), width);
+        let (actions, futures) = (rows.action.rows_mut(), rows.future_state.rows_mut());
+        for ((state, actions), future) in rows.state.values.chunks_exact(rows.state.width).zip(actions).zip(futures) {
+            robot.actions_to_targets(state, actions);
+            robot.future_states_to_targets(state, future);
         }
-        sample.state.resize(blocks * width, 0.0);
-        sample.target.resize(blocks * 2 * HORIZON * width, 0.0);
-        if let (Some(touch), Some(quantiles)) = (&rows.touch, &statistics.touch) {
-            sample.touch = touch.select(real_rows).values;
-            quantiles.normalise(&mut sample.touch);
-            sample.touch.resize(blocks * touch.width, 0.0);
+        statistics.action.normalise(&mut rows.action.values);
+        statistics.future_state.as_ref().unwrap_or(&statistics.action).normalise(&mut rows.future_state.values);
+        if let (Some(touch), Some(quantiles)) = (&mut rows.touch, &statistics.touch) {
+            quantiles.normalise(&mut touch.values);
         }
-        sample
+        let mut normalised_state = Series { width: rows.state.width, values: rows.state.values.clone() };
+        statistics.state.normalise(&mut normalised_state.values);
+        Blocks { rows, normalised_state, action_width: robot.action_names.len() }
+    }
+
+    pub fn physical_state(&self, row: usize) -> &[f32] {
+        self.rows.state.row(row)
+    }
+
+    pub fn sample(&self, first_row: usize, blocks: usize, width: usize) -> Sample {
+        let (rows, state_width) = (&self.rows, self.rows.state.width);
+        let touch_width = rows.touch.as_ref().map_or(0, |touch| touch.width);
+        let lengths = [rows.latent.width, width, 2 * HORIZON * width, touch_width].map(|length| blocks * length);
+        let mut parts = lengths.map(Vec::with_capacity);
+        let ([latent, state, target, touch], real_blocks) = (&mut parts, blocks.min(rows.state.len() - first_row));
+        for row in first_row..first_row + real_blocks {
+            append_widened(latent, rows.latent.row(row));
+            append_padded(state, self.normalised_state.row(row), state_width, width);
+            append_padded(target, rows.action.row(row), self.action_width, width);
+            append_padded(target, rows.future_state.row(row), state_width, width);
+            rows.touch.iter().for_each(|all| touch.extend_from_slice(all.row(row)));
+        }
+        parts.iter_mut().zip(lengths).for_each(|(part, length)| part.resize(length, 0.0));
+        let ([latent, state, target, touch], frame) = (parts, (rows.first_frame + first_row * HORIZON) as u64);
+        Sample { episode: rows.episode, frame, latent, state, target, touch, real_blocks }
+    }
+}
+
+/// In pieces, so that `out` need not be filled with zeros first.
+fn append_widened(out: &mut Vec<f32>, values: &[f16]) {
+    let mut wide = [0.0; 1024];
+    for piece in values.chunks(wide.len()) {
+        piece.convert_to_f32_slice(&mut wide[..piece.len()]);
+        out.extend_from_slice(&wide[..piece.len()]);
     }
 }
 

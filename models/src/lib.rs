@@ -21,7 +21,7 @@ mod weights;
 
 #[cfg(feature = "cuda")]
 pub use kernels::gpu::cuda;
-pub use kernels::peak_flops as cpu_peak_flops;
+pub use kernels::{Blank, peak_flops as cpu_peak_flops};
 pub use parameters::{Init, Parameter};
 pub use weights::{GradientSink, Weights};
 

@@ -48,7 +48,7 @@ fn the_step_benchmark_takes_the_step_that_training_takes() {
 #[test]
 fn the_loader_benchmark_counts_an_epoch_and_its_bytes() {
     let lab = Lab::new();
-    let (summary, figures) = (lab.json("data inspect data"), lab.json("bench loader --data data --batch 1 --json"));
+    let (summary, figures) = (lab.json("data inspect data"), lab.json("bench loader --data data --batch 1"));
     assert_eq!([&figures["steps"], &figures["dataset_bytes"]], [&summary["samples"], &summary["bytes"]]);
     assert!(number(&figures, "bytes_read") > 0.0 && number(&figures, "samples_per_second") > 0.0);
     assert_eq!(lab.json("bench loader --data data --ranks 4 --steps 2 --first-step 90000")["steps"], 2);

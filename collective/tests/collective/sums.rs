@@ -37,7 +37,10 @@ impl Transport<Values> for Metered {
         let sends: Vec<_> = sends.iter().map(|(rank, values)| (*rank, &values.0[..])).collect();
         let leaving = sends.iter().filter(|(rank, _)| !self.node.contains(rank)).map(|(_, values)| values.len());
         self.crossed.fetch_add(leaving.sum(), Ordering::Relaxed);
-        Ok(self.mesh.exchange(&sends, receives)?.into_iter().map(Values).collect())
+        let mut received: Vec<_> = receives.iter().map(|&(_, length)| Values(vec![0.0; length])).collect();
+        let places = receives.iter().zip(&mut received).map(|(&(rank, _), values)| (rank, &mut values.0[..]));
+        self.mesh.exchange(&sends, places.collect())?;
+        Ok(received)
     }
 }
 

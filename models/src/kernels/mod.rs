@@ -16,7 +16,7 @@ mod tests;
 
 use burn::tensor::{DType, Device, Tensor};
 
-pub use host::peak_flops;
+pub use host::{Blank, peak_flops};
 pub use modulation::{Modulation, Runs};
 pub use pattern::{Group, Pattern};
 

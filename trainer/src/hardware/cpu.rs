@@ -3,20 +3,22 @@
 use std::time::Duration;
 
 use burn::backend::Flex;
-use burn::tensor::Device;
-use lockstep_collective::{Result, Secret, TcpListener, TcpMesh, Transport};
-use lockstep_models::tensor;
+use burn::backend::tensor::FloatTensor;
+use lockstep_collective::{Piece, Result, Secret, TcpListener, TcpMesh, Transport};
+use lockstep_models::Blank;
 
 use crate::replica::Flat;
 use crate::{Seat, Supervisor};
 
-/// A function that does [`Transport::exchange`] for values in host memory.
-struct InHostMemory<F>(F);
+/// Sends the first list, and receives into the second.
+type Exchange = dyn FnMut(&[(usize, &[f32])], Vec<(usize, &mut [f32])>) -> Result<()> + Send;
+
+struct InHostMemory(Box<Exchange>);
 
 pub fn transport(
-    exchange: impl FnMut(&[(usize, &[f32])], &[(usize, usize)]) -> Result<Vec<Vec<f32>>> + Send + 'static,
+    exchange: impl FnMut(&[(usize, &[f32])], Vec<(usize, &mut [f32])>) -> Result<()> + Send + 'static,
 ) -> Box<dyn Transport<Flat>> {
-    Box::new(InHostMemory(exchange))
+    Box::new(InHostMemory(Box::new(exchange)))
 }
 
 pub fn over_tcp(
@@ -35,15 +37,43 @@ pub fn over_mesh(mut mesh: TcpMesh) -> Box<dyn Transport<Flat>> {
     transport(move |sends, due| mesh.exchange(sends, due))
 }
 
-impl<F> Transport<Flat> for InHostMemory<F>
-where
-    F: FnMut(&[(usize, &[f32])], &[(usize, usize)]) -> Result<Vec<Vec<f32>>> + Send,
-{
+fn primitive(flat: Flat) -> FloatTensor<Flex> {
+    flat.0.try_into_primitive::<Flex>().expect("a constant on the CPU")
+}
+
+fn in_place(tensor: &FloatTensor<Flex>) -> &[f32] {
+    tensor.as_slice().expect("flat f32")
+}
+
+impl InHostMemory {
+    fn talk(&mut self, sends: Vec<(usize, Flat)>, receives: Vec<(usize, &mut [f32])>) -> Result<()> {
+        let sends: Vec<_> = sends.into_iter().map(|(rank, flat)| (rank, primitive(flat))).collect();
+        (self.0)(&sends.iter().map(|(rank, tensor)| (*rank, in_place(tensor))).collect::<Vec<_>>(), receives)
+    }
+}
+
+impl Transport<Flat> for InHostMemory {
     fn exchange(&mut self, sends: Vec<(usize, Flat)>, due: &[(usize, usize)]) -> Result<Vec<Flat>> {
-        let in_place = |flat: Flat| flat.0.try_into_primitive::<Flex>().expect("a constant on the CPU");
-        let sends: Vec<_> = sends.into_iter().map(|(rank, flat)| (rank, in_place(flat))).collect();
-        let sends: Vec<_> = sends.iter().map(|(rank, part)| (*rank, part.as_slice().expect("flat f32"))).collect();
-        let received = (self.0)(&sends, due)?.into_iter().zip(due);
-        Ok(received.map(|(values, &(_, length))| Flat(tensor(values, [length], &Device::flex()))).collect())
+        let mut received: Vec<_> = due.iter().map(|&(_, length)| Blank::new(length)).collect();
+        self.talk(sends, due.iter().zip(&mut received).map(|(&(rank, _), blank)| (rank, blank.values())).collect())?;
+        Ok(received.into_iter().map(|filled| Flat(filled.into_tensor())).collect())
+    }
+
+    fn exchange_joined(&mut self, sends: Vec<(usize, Flat)>, pieces: Vec<Piece<Flat>>) -> Result<Flat> {
+        let length = |piece: &Piece<Flat>| match piece {
+            Piece::Kept(kept) => kept.0.dims()[0],
+            Piece::Due { length, .. } => *length,
+        };
+        let mut whole = Blank::new(pieces.iter().map(length).sum());
+        let (mut rest, mut receives) = (whole.values(), Vec::new());
+        for piece in pieces {
+            let place = rest.split_off_mut(..length(&piece)).expect("there is room for all pieces");
+            match piece {
+                Piece::Kept(kept) => place.copy_from_slice(in_place(&primitive(kept))),
+                Piece::Due { rank, .. } => receives.push((rank, place)),
+            }
+        }
+        self.talk(sends, receives)?;
+        Ok(Flat(whole.into_tensor()))
     }
 }

@@ -28,7 +28,10 @@ pub fn join(job: &Job, seat: &Seat, supervisor: &dyn Supervisor) -> Result<(Link
         let transport = match seat.gpu() {
             #[cfg(feature = "cuda")]
             Some(gpu) => cuda::connect(&topology, gpu, timeout, |id| Ok(session.broadcast(id)))?,
-            _ => cpu::transport(|sends, due| Ok(mpi::exchange(sends, due))),
+            _ => cpu::transport(|sends, due| {
+                mpi::exchange(sends, due);
+                Ok(())
+            }),
         };
         return Ok((link(transport), Box::new(|| session.finish())));
     }

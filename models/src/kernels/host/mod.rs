@@ -20,5 +20,6 @@ mod tiles;
 mod values;
 
 pub use product::peak_flops;
+pub use values::Blank;
 
 pub struct Host;

@@ -54,3 +54,20 @@ impl Values {
         Tensor::from_primitive::<Flex>(self.tensor)
     }
 }
+
+/// A flat f32 tensor on the CPU whose values must all be written. It reuses memory that this thread has had before.
+pub struct Blank(Values);
+
+impl Blank {
+    pub fn new(length: usize) -> Self {
+        Blank(Values::unset([1, length]))
+    }
+
+    pub fn values(&mut self) -> &mut [f32] {
+        self.0.all_mut()
+    }
+
+    pub fn into_tensor(self) -> Tensor<1> {
+        self.0.into_tensor().squeeze_dim(0)
+    }
+}
