@@ -24,7 +24,7 @@ pub struct Saver {
 /// One part of one bucket, still on its device.
 enum Held {
     /// Every rank has them, and says whether it is the one to upload them.
-    Weights(Tensor<1>, bool),
+    Weights(Box<Tensor<1>>, bool),
     Moment(Pending<Option<Tensor<1>>>),
 }
 
@@ -34,7 +34,7 @@ impl Held {
         match self {
             Held::Moment(gathered) => Ok(gathered.wait()?.map(values)),
             Held::Weights(weights, is_mine) => {
-                let weights = values(weights);
+                let weights = values(*weights);
                 checksum.update(bytemuck::cast_slice(&weights));
                 Ok(is_mine.then_some(weights))
             }
@@ -62,7 +62,7 @@ impl Saver {
         let files = (0..replica.layout.buckets.len()).flat_map(|bucket| Part::ALL.map(|part| (bucket, part)));
         let held = files.enumerate().map(|(index, (bucket, part))| {
             let held = match part.moment() {
-                None => Held::Weights(replica.masters[bucket].clone(), index % ranks == rank),
+                None => Held::Weights(replica.masters[bucket].clone().into(), index % ranks == rank),
                 Some(moment) => Held::Moment(replica.gather_moment(moment, bucket, index % ranks)),
             };
             (bucket, part, held)

@@ -40,13 +40,13 @@ pub struct Launch {
 
 #[derive(Clone)]
 pub enum Argument {
-    Buffer(Tensor<1>),
+    Buffer(Box<Tensor<1>>),
     /// A number, a null pointer, or a structure of 32-bit fields.
     Words(Vec<u32>),
 }
 
 pub fn buffer<const D: usize>(x: &Tensor<D>) -> Argument {
-    Argument::Buffer(flat(x))
+    Argument::Buffer(flat(x).into())
 }
 
 pub fn optional<const D: usize>(x: &Option<Tensor<D>>) -> Argument {
@@ -62,7 +62,7 @@ impl Gpu {
         let (driver, mut buffers) = (self.driver, Vec::new());
         let known = arguments.into_iter().map(|argument| match argument {
             Argument::Buffer(buffer) => {
-                buffers.push(buffer);
+                buffers.push(*buffer);
                 None
             }
             Argument::Words(words) => Some(words),

@@ -26,7 +26,7 @@ static CHECKED: OnceLock<(Kernels, Vec<String>)> = OnceLock::new();
 pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [String] {
     let (_, faults) = CHECKED.get_or_init(|| {
         let (gpu, mut kernels) = (&*Box::leak(Box::new(Gpu { driver: &*CUDA })), Kernels::PLAIN);
-        let mut adopt = |family: Family, with: Result<Kernels, String>| {
+        let mut adopt = |family: Family, with: Result<Kernels, String>| -> Result<(), String> {
             let candidate = Kernels::PLAIN.taking(family, with?);
             for &Stage { dim, heads, dtype } in stages {
                 let outcome = Trial { kernels: candidate, device: device.clone(), dtype, dim, heads, tf32 }.run(family);
