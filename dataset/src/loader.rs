@@ -3,7 +3,7 @@
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{HashMap, VecDeque};
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -19,11 +19,6 @@ use crate::shard::rows_between_samples;
 use crate::store::runtime;
 use crate::{Dataset, Error, MAX_BLOCKS, Order, Result, Sample};
 
-/// A rank with few samples takes short steps, and so must look further ahead.
-const STEPS_PLANNED: RangeInclusive<usize> = 16..=64;
-const SAMPLES_PLANNED: usize = 256;
-const BATCHES_READY: usize = 2;
-const DOWNLOADS_IN_FLIGHT: usize = 64;
 /// With these two, a global position cannot overflow.
 const MAX_BATCH: usize = 1 << 20;
 const MAX_STEP: u64 = 1 << 40;
@@ -40,6 +35,21 @@ pub struct LoaderConfig {
     pub blocks: usize,
     /// State and actions are padded to this many columns.
     pub width: usize,
+}
+
+impl LoaderConfig {
+    /// A rank with few samples takes short steps, and so must look further ahead.
+    fn steps_planned(&self) -> usize {
+        (256 / self.slots.len()).clamp(16, 64)
+    }
+
+    fn batches_ready(&self) -> usize {
+        self.steps_planned() / 8
+    }
+
+    fn downloads_in_flight(&self) -> usize {
+        (4 * self.slots.len()).clamp(16, 64)
+    }
 }
 
 /// Dropping it cancels its downloads and waits for nothing.
@@ -63,8 +73,9 @@ impl Loader {
         require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");
         dataset.robot().check_fits(config.width)?;
 
-        let (sender, batches) = mpsc::channel(BATCHES_READY);
-        let downloads = Arc::new(Downloads { turns: Semaphore::new(DOWNLOADS_IN_FLIGHT), bytes: AtomicU64::new(0) });
+        let (sender, batches) = mpsc::channel(config.batches_ready());
+        let downloads =
+            Arc::new(Downloads { turns: Semaphore::new(config.downloads_in_flight()), bytes: AtomicU64::new(0) });
         let (runtime, dataset, shared) = (runtime()?, dataset.clone(), downloads.clone());
         let run = move || {
             runtime.block_on(async {
@@ -99,8 +110,7 @@ async fn produce(
     batches: &mpsc::Sender<Result<Vec<Sample>>>,
 ) -> Result<()> {
     let mut planner = Planner::new(&dataset, &config, downloads)?;
-    let steps = (SAMPLES_PLANNED / config.slots.len()).clamp(*STEPS_PLANNED.start(), *STEPS_PLANNED.end());
-    let mut planned: VecDeque<_> = (0..steps).map(|_| planner.next_step()).collect();
+    let mut planned: VecDeque<_> = (0..config.steps_planned()).map(|_| planner.next_step()).collect();
     while let Some(step) = planned.pop_front() {
         let mut batch = Vec::with_capacity(step.len());
         for (group, row) in step {
