@@ -1,4 +1,4 @@
-//! The optimizer's two passes over flat f32 values, which are `[chunks, chunk]` with a power of two in a chunk.
+//! The optimizer's passes over f32 values. Those that are not flat are `[chunks, chunk]` with a power of two in a chunk.
 //!
 //! A chunk's result does not depend on the other chunks or on their number, so it does not matter where ranks' slices
 //! are cut.
@@ -7,6 +7,11 @@ use burn::tensor::{DType, Tensor};
 
 pub use crate::kernels::AdamStep;
 use crate::kernels::Kernels;
+
+/// Element by element.
+pub fn add(a: Tensor<1>, b: Tensor<1>) -> Tensor<1> {
+    Kernels::of(&a, DType::F32).optimizer.add(a, b)
+}
 
 /// Each chunk's sum of squares.
 pub fn chunk_squares(gradient: Tensor<2>) -> Tensor<1> {

@@ -178,9 +178,13 @@ impl Trial {
             eps: 0.05,
             decay: 0.2,
         };
+        let flat = |seed| self.noise([3000], seed, 1.0);
+        let of_views = optimizer.add(flat(6).narrow(0, 7, 2000), flat(7).narrow(0, 0, 2000));
+        let sums = optimizer.add(of_views, flat(8).narrow(0, 9, 2000)).unsqueeze();
         let [weights, first, second] = optimizer.adamw(state, gradient.clone(), rates, step);
         let squares = optimizer.squares(gradient).unsqueeze();
         vec![
+            ("sums", sums),
             ("sums of squares", squares),
             ("the weights", weights),
             ("the first moment", first),

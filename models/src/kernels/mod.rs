@@ -175,6 +175,10 @@ pub struct AdamStep {
 
 /// Everything is f32 and `[chunks, chunk]`. A chunk's result does not depend on the other chunks or on their number.
 pub trait Optimizer: Send + Sync {
+    fn add(&self, a: Tensor<1>, b: Tensor<1>) -> Tensor<1> {
+        a + b
+    }
+
     /// Each chunk's sum of squares.
     fn squares(&self, gradient: Tensor<2>) -> Tensor<1>;
 

@@ -19,7 +19,7 @@ impl Buffer for Flat {
     }
 
     fn add(self, other: Self) -> Self {
-        Flat(self.0 + other.0)
+        Flat(lockstep_models::optimizer::add(self.0, other.0))
     }
 
     fn concat(parts: Vec<Self>) -> Self {

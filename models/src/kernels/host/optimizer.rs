@@ -1,9 +1,9 @@
 //! The gradient's norm, and clipping and AdamW in one pass.
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
 use super::Host;
-use super::functions::sum;
+use super::functions::{add_to, sum};
 use super::threads::spread;
 use super::values::Values;
 use crate::kernels::{AdamStep, Optimizer};
@@ -12,6 +12,17 @@ use crate::kernels::{AdamStep, Optimizer};
 const COST: usize = 16;
 
 impl Optimizer for Host {
+    /// Burn's own is slow unless it can work in place.
+    fn add(&self, a: Tensor<1>, b: Tensor<1>) -> Tensor<1> {
+        let ([length], a, b) = (a.dims(), Values::of(a), Values::of(b));
+        if a.is_sole_owner() {
+            let mut sums = a;
+            add_to(sums.all_mut(), b.all());
+            return sums.into_flat();
+        }
+        crate::tensor(a.all().iter().zip(b.all()).map(|(a, b)| a + b).collect(), [length], &Device::flex())
+    }
+
     fn squares(&self, gradient: Tensor<2>) -> Tensor<1> {
         let (mut sums, gradient) = (Values::unset([gradient.dims()[0], 1]), Values::of(gradient));
         let chunks = sums.all_mut().iter_mut().zip(gradient.all().chunks_exact(gradient.width));

@@ -170,14 +170,11 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Shaped<'_, ROWS, VECT
         let of_next_tile = |group: usize| next.wrapping_add(group % ROWS * stride + group / ROWS % 4 * CACHE_LINE);
         match left {
             Left::Rows(left) => {
-                // Each tile asks for some of the rows that the next row of tiles needs.
-                let below = |group: usize| {
-                    let row = row + ROWS + (column / PANEL * UNROLL + group % UNROLL) % ROWS;
-                    left.values.as_ptr().wrapping_add(row * left.stride + group / UNROLL * CACHE_LINE)
-                };
+                // Each tile asks for one of the rows that the next row of tiles needs.
+                let below = left.values.as_ptr().wrapping_add((row + ROWS + column / PANEL % ROWS) * left.stride);
                 for (group, lines) in groups.iter().enumerate() {
                     needed_later(of_next_tile(group));
-                    needed_later(below(group));
+                    needed_later(below.wrapping_add(group * UNROLL));
                     // The remainder spares a bounds check, whose jump can cost a third of the speed on Intel's CPUs.
                     for (k, line) in lines.iter().enumerate() {
                         accumulate(simd, &mut sums, |index| strip[index][group % STRIP_GROUPS][k], &line[offset..]);

@@ -35,6 +35,15 @@ impl Values {
         Self::of(crate::tensor(vec![0.0; shape[0] * shape[1]], shape, &Device::flex()))
     }
 
+    /// Whether it can be changed in place.
+    pub fn is_sole_owner(&self) -> bool {
+        self.tensor.is_unique() && self.tensor.storage::<f32>().len() == self.all().len()
+    }
+
+    pub fn into_flat(self) -> Tensor<1> {
+        Tensor::from_primitive::<Flex>(self.tensor)
+    }
+
     pub fn all(&self) -> &[f32] {
         self.tensor.as_slice().expect("contiguous f32")
     }
