@@ -1,7 +1,8 @@
 //! Networks, losses and samplers.
 //!
 //! A model holds no tensors and draws no random numbers. It declares [`Parameter`]s, and is handed their values as
-//! [`Weights`] and its noise as an argument, so storage, ranks and seeds stay with the caller.
+//! [`Weights`] and its noise as an argument, so storage, ranks and seeds stay with the caller. Only the frozen
+//! [`encoders`] read files, and hold their own weights.
 //!
 //! ```
 //! use lockstep_models::fact::{Fact, FactConfig};
@@ -10,6 +11,7 @@
 //! assert_eq!(model.parameters().iter().map(|p| p.elements()).sum::<usize>(), 208_641_216);
 //! ```
 
+pub mod encoders;
 pub mod fact;
 mod kernels;
 mod layers;

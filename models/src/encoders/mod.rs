@@ -1,0 +1,38 @@
+//! The frozen encoders that turn camera images and instructions into what a policy reads.
+//!
+//! Both load published checkpoints by their own tensor names, and compute in f32 with the crate's matrix product,
+//! whose results on a CPU do not depend on the number of threads.
+//!
+//! ```no_run
+//! use std::path::Path;
+//!
+//! use burn::tensor::Device;
+//! use lockstep_models::encoders::{TextEncoder, WanVae};
+//!
+//! let (folder, device) = (Path::new("Wan2.2-TI2V-5B"), Device::flex());
+//! let latent = WanVae::load(folder, &device)?.encode(&vec![0; 160 * 320 * 3]);
+//! assert_eq!(latent.len(), 48 * 10 * 20);
+//! let features = TextEncoder::open(folder)?.encode(&["Pick up the bottle.".into()], 64, &device)?;
+//! assert_eq!(features[0].len() % 4096, 0);
+//! # Ok::<(), lockstep_models::encoders::Error>(())
+//! ```
+
+mod checkpoint;
+mod error;
+mod files;
+mod identity;
+mod stored;
+mod text;
+mod vae;
+
+pub use error::{Error, Result};
+pub use text::TextEncoder;
+pub use vae::WanVae;
+
+use burn::tensor::{Int, Tensor, TensorData};
+
+/// The rows of `table` that `rows` names, in that order.
+fn gather(table: &Tensor<2>, rows: Vec<i32>) -> Tensor<2> {
+    let shape = [rows.len()];
+    table.clone().select(0, Tensor::<1, Int>::from_data(TensorData::new(rows, shape), &table.device()))
+}
