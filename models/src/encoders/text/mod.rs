@@ -53,8 +53,8 @@ impl TextEncoder {
         self.weights.embedding.shape[1]
     }
 
-    /// For each text `[tokens, width]`, of which the last token is `</s>` even if the text had to be cut. No text affects
-    /// another. Each call reads all layers, so pass all texts at once.
+    /// For each text `[tokens, width]`, of which the last token is `</s>` even if the text had to be cut. No text
+    /// affects another. Each call reads all layers, so pass all texts at once.
     pub fn encode(&self, texts: &[String], most_tokens: usize, device: &Device) -> Result<Vec<Vec<f32>>> {
         if texts.is_empty() {
             return Ok(Vec::new());
