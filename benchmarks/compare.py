@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import importing
 import slow_proxy
 
 HERE = Path(__file__).resolve().parent
@@ -135,6 +136,23 @@ class Comparison:
                 what = f"100 ms a request, {batch} samples in {milliseconds} ms: share spent waiting"
                 self.row(what, slow["waiting_share"], most=0.01)
 
+    def imports(self) -> None:
+        real = Path(os.environ["LOCKSTEP_REAL_DATA"])
+
+        def beside_ffmpeg(source: Path, flags: list[str]) -> Figures:
+            peers = [partial(importing.ffmpeg, source, at_once) for at_once in (1, importing.cores())]
+            ours, *theirs = self.in_turn(partial(importing.ours, self.lockstep, source, flags), *peers)
+            for how, side in zip(("in turn", "one a core"), theirs):
+                self.row(f"import {source.name}: seconds / ffmpeg's, {how}", ours["seconds"], side["seconds"], most=1.5)
+            return ours
+
+        for name, flags in importing.REAL.items():
+            beside_ffmpeg(real / name, flags)
+        for version in ("v2.1", "v3.0"):
+            few, many = (beside_ffmpeg(importing.repeated(real / "cr5_v21", n, version), []) for n in (10, 100))
+            for key, unit, most in (("seconds", "seconds", 11), ("peak_memory_mib", "MiB", 1.3)):
+                self.row(f"import {version}: {unit} for ten times the episodes / {unit}", many[key], few[key], most=most)
+
     def dataset(self, episodes: int) -> str:
         url = f"s3://{os.environ['TESTBED_S3_BUCKET']}/synth-{episodes}"
         command = [str(self.lockstep), "data", "synth", "--out", url, "--episodes", str(episodes), "--holdout", "0"]
@@ -144,7 +162,7 @@ class Comparison:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["step", "loader", "checkpoint", "collective", "gpu"])
+    parser.add_argument("parts", nargs="+", choices=["step", "loader", "checkpoint", "collective", "imports", "gpu"])
     parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -1,12 +1,14 @@
 //! An open dataset, and checked reads of its parts.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use crate::manifest::{self, File, Group, Manifest, Shard};
 use crate::shard::{Layout, Rows};
-use crate::{Encoder, Error, Result, Robot, Statistics, Store};
+use crate::text::{TokenIndex, Tokens};
+use crate::{Encoder, Error, Result, Robot, Statistics, Store, TextEncoding};
 
 /// Bytes that are wrong this many times are wrong in the store, not on the wire.
 const DOWNLOADS: usize = 4;
@@ -17,9 +19,11 @@ pub struct Dataset(Arc<Opened>);
 
 struct Opened {
     store: Store,
+    version: u32,
     manifest: Manifest,
     fingerprint: String,
     layout: Layout,
+    instructions: TokenIndex,
 }
 
 impl Dataset {
@@ -27,11 +31,34 @@ impl Dataset {
         Dataset::open_in(Store::open(url)?)
     }
 
+    /// Opens the newest version.
     pub fn open_in(store: Store) -> Result<Dataset> {
-        let Some(key) = manifest::newest(&store)? else { return Err(no_dataset(&store)) };
+        let version = manifest::newest(&store)?.ok_or_else(|| no_dataset(&store))?;
+        Dataset::open_version(store, version)
+    }
+
+    pub fn open_version(store: Store, version: u32) -> Result<Dataset> {
+        let key = manifest::key(version);
         let (manifest, fingerprint) = download(&store, &key, |bytes| Manifest::parse(&bytes, &store.url(&key)))?;
+        Dataset::of(store, version, manifest, fingerprint)
+    }
+
+    pub(crate) fn of(store: Store, version: u32, manifest: Manifest, fingerprint: String) -> Result<Dataset> {
         let layout = Layout::new(&manifest.robot, &manifest.encoder)?;
-        Ok(Dataset(Arc::new(Opened { store, manifest, fingerprint, layout })))
+        let instructions = manifest.text.as_ref().map(TokenIndex::of).unwrap_or_default();
+        Ok(Dataset(Arc::new(Opened { store, version, manifest, fingerprint, layout, instructions })))
+    }
+
+    /// The dataset as it was at that version, if that is this one or an earlier one with that fingerprint.
+    pub fn as_of(&self, version: u32, fingerprint: &str) -> Result<Option<Dataset>> {
+        let is_earlier = version < self.version() && self.fingerprint() != fingerprint;
+        let then = if is_earlier { Dataset::open_version(self.store().clone(), version)? } else { self.clone() };
+        Ok(Some(then).filter(|then| then.fingerprint() == fingerprint))
+    }
+
+    /// 1, and one more for each append.
+    pub fn version(&self) -> u32 {
+        self.0.version
     }
 
     pub fn url(&self) -> String {
@@ -49,6 +76,16 @@ impl Dataset {
 
     pub fn encoder(&self) -> &Encoder {
         &self.0.manifest.encoder
+    }
+
+    /// `None` if the instructions are not encoded.
+    pub fn text_encoding(&self) -> Option<&TextEncoding> {
+        self.0.manifest.text.as_ref().map(|text| &text.encoding)
+    }
+
+    /// Each once, sorted.
+    pub fn tasks(&self) -> Vec<String> {
+        self.0.manifest.tasks()
     }
 
     pub fn statistics(&self) -> &Statistics {
@@ -74,55 +111,70 @@ impl Dataset {
         &self.0.manifest
     }
 
-    pub(crate) fn read_file(&self, file: &File) -> Result<Bytes> {
-        download(self.store(), &file.key, |bytes| {
-            self.check_size(file, bytes.len() as u64)?;
-            if manifest::sha256(&bytes) != file.sha256 {
-                return Err(self.damaged(file, "is corrupt: its checksum is wrong".into()));
-            }
-            Ok(bytes)
-        })
-    }
-
     /// Reads and decodes every group of a shard.
     pub(crate) fn read_shard(&self, shard: &Shard) -> Result<impl Iterator<Item = Result<Rows>>> {
-        let bytes = self.read_file(&shard.file)?;
+        let bytes = shard.file.read(self.store())?;
         Ok(shard.groups.iter().map(move |group| {
             let bytes = bytes.slice(group.range().start as usize..group.range().end as usize);
             self.decode(shard, group, &bytes)
         }))
     }
 
-    /// One ranged read, repeated if what arrives is damaged.
     pub(crate) async fn fetch_group(&self, shard: &Shard, group: &Group) -> Result<Bytes> {
+        self.fetch_part(&shard.file, "row group", group.range(), group.crc32).await
+    }
+
+    /// The instruction of each row of a group.
+    pub(crate) async fn fetch_text(&self, shard: &Shard, group: &Group) -> Result<Vec<Tokens>> {
+        let mut rows = Vec::new();
+        for frame in group.anchors() {
+            rows.push(self.0.instructions.fetch(self, shard.task_at(frame)).await?);
+        }
+        Ok(rows)
+    }
+
+    /// One ranged read, repeated if what arrives is damaged.
+    pub(crate) async fn fetch_part(&self, file: &File, what: &str, range: Range<u64>, crc32: u32) -> Result<Bytes> {
         let mut problem = "";
         for _ in 0..DOWNLOADS {
-            let bytes = self.store().fetch_range(&shard.file.key, group.range()).await?;
-            let bytes = bytes.ok_or_else(|| missing(self.store(), &shard.file.key))?;
-            let whole = bytes.len() as u64 == group.range().end - group.offset;
-            if whole && crc32fast::hash(&bytes) == group.crc32 {
+            let bytes = self.store().fetch_range(&file.key, range.clone()).await?;
+            let bytes = bytes.ok_or_else(|| missing(self.store(), &file.key))?;
+            let whole = bytes.len() as u64 == range.end - range.start;
+            if whole && crc32fast::hash(&bytes) == crc32 {
                 return Ok(bytes);
             }
             problem = if whole { "has a wrong checksum" } else { "is cut short" };
         }
-        Err(self.damaged(&shard.file, format!("is corrupt: the row group at byte {} {problem}", group.offset)))
+        Err(file.damaged(self.store(), format!("is corrupt: the {what} at byte {} {problem}", range.start)))
     }
 
     pub(crate) fn decode(&self, shard: &Shard, group: &Group, bytes: &Bytes) -> Result<Rows> {
         self.0.layout.decode(shard.episode, group, bytes).map_err(|error| {
-            self.damaged(&shard.file, format!("has an unreadable row group at byte {} ({error})", group.offset))
+            shard.file.damaged(self.store(), format!("has an unreadable row group at byte {} ({error})", group.offset))
+        })
+    }
+}
+
+impl File {
+    pub fn read(&self, store: &Store) -> Result<Bytes> {
+        download(store, &self.key, |bytes| {
+            self.check_size(store, bytes.len() as u64)?;
+            if manifest::sha256(&bytes) != self.sha256 {
+                return Err(self.damaged(store, "is corrupt: its checksum is wrong".into()));
+            }
+            Ok(bytes)
         })
     }
 
-    pub(crate) fn check_size(&self, file: &File, size: u64) -> Result<()> {
-        if size != file.size {
-            return Err(self.damaged(file, format!("is corrupt: it has {size} bytes instead of {}", file.size)));
+    pub fn check_size(&self, store: &Store, size: u64) -> Result<()> {
+        if size != self.size {
+            return Err(self.damaged(store, format!("is corrupt: it has {size} bytes instead of {}", self.size)));
         }
         Ok(())
     }
 
-    fn damaged(&self, file: &File, problem: String) -> Error {
-        Error::Damaged { url: self.store().url(&file.key), problem }
+    fn damaged(&self, store: &Store, problem: String) -> Error {
+        Error::Damaged { url: store.url(&self.key), problem }
     }
 }
 
@@ -150,7 +202,7 @@ pub(crate) fn missing(store: &Store, key: &str) -> Error {
 
 fn no_dataset(store: &Store) -> Error {
     let advice = if store.get("meta/info.json").is_ok_and(|info| info.is_some()) {
-        "it looks like a LeRobot recording, which `lockstep data import` converts"
+        "it looks like a LeRobot recording, which `lockstep data import` converts, or with --dry-run checks"
     } else if store.list("shards").is_ok_and(|shards| !shards.is_empty()) {
         "it has shards but no manifest, so its import has not finished; run that again"
     } else {

@@ -8,6 +8,8 @@ pub(crate) const MAX_FRAMES: usize = 36_000;
 pub(crate) struct Episode {
     pub id: u64,
     pub task: String,
+    pub later_tasks: Vec<(usize, String)>,
+    pub origin: Option<String>,
     pub state: Series<f32>,
     pub action: Series<f32>,
     pub touch: Option<Series<f32>>,
@@ -43,10 +45,6 @@ impl<T: Copy> Series<T> {
 
     pub fn row(&self, index: usize) -> &[T] {
         &self.values[index * self.width..][..self.width]
-    }
-
-    pub fn row_mut(&mut self, index: usize) -> &mut [T] {
-        &mut self.values[index * self.width..][..self.width]
     }
 
     /// `count` rows from `anchor + offset` on. Rows outside the series repeat its first or last one.

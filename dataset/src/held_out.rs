@@ -4,7 +4,8 @@ use bytes::Bytes;
 
 use crate::manifest::Shard;
 use crate::sample::Blocks;
-use crate::{Dataset, Error, HORIZON, Result, Sample};
+use crate::store::runtime;
+use crate::{Dataset, Error, HORIZON, Result, Robot, Sample};
 
 /// A held-out episode, in memory. It has a sample at every frame, whatever the dataset's stride.
 pub struct HeldOutEpisode {
@@ -24,7 +25,11 @@ impl Dataset {
         let Some(shard) = shards.iter().position(|shard| shard.held_out && shard.episode == id) else {
             return Err(Error::Invalid(format!("{} holds out episodes {:?}, not {id}", self.url(), self.held_out())));
         };
-        let groups = self.read_shard(&shards[shard])?.map(|rows| Ok(Blocks::of(self, rows?))).collect::<Result<_>>()?;
+        let blocks = |(rows, group): (Result<_>, _)| {
+            let text = self.text_encoding().map(|_| runtime()?.block_on(self.fetch_text(&shards[shard], group)));
+            Ok(Blocks::of(self, rows?, text.transpose()?.unwrap_or_default()))
+        };
+        let groups = self.read_shard(&shards[shard])?.zip(&shards[shard].groups).map(blocks).collect::<Result<_>>()?;
         let mut anchors = vec![(0, 0); shards[shard].frames];
         for (index, group) in shards[shard].groups.iter().enumerate() {
             (0..group.samples as usize).for_each(|row| anchors[group.frame + row * HORIZON] = (index, row));
@@ -36,6 +41,10 @@ impl Dataset {
 impl HeldOutEpisode {
     pub fn frames(&self) -> usize {
         self.anchors.len()
+    }
+
+    pub fn robot(&self) -> &Robot {
+        self.dataset.robot()
     }
 
     pub fn task(&self) -> &str {
@@ -72,7 +81,7 @@ impl HeldOutEpisode {
     /// Fetches one JPEG for each frame, or none if the robot has no camera.
     pub fn head_camera(&self) -> Result<Vec<Bytes>> {
         let Some(film) = &self.shard().head_camera else { return Ok(Vec::new()) };
-        let mut bytes = self.dataset.read_file(&film.file)?;
+        let mut bytes = film.file.read(self.dataset.store())?;
         Ok(film.frame_sizes.iter().map(|&size| bytes.split_to(size)).collect())
     }
 

@@ -11,7 +11,8 @@
 //! let options = SynthOptions { episodes: 1, seed: 0, holdout: None, stride: 16 };
 //! let dataset = synth(&folder.path().to_string_lossy(), &options, &|_, _| {})?;
 //!
-//! let config = LoaderConfig { seed: 0, global_batch: 8, slots: 4..8, first_step: 90_000, blocks: 4, width: 64 };
+//! let (slots, first_step) = (4..8, 90_000);
+//! let config = LoaderConfig { seed: 0, global_batch: 8, slots, first_step, blocks: 4, width: 64, text: false };
 //! assert_eq!(Loader::start(&dataset, config)?.next_batch()?.len(), 4);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -22,29 +23,36 @@ mod episode;
 mod error;
 mod held_out;
 mod import;
+mod lanes;
 mod loader;
 mod manifest;
+mod mixture;
 mod order;
+mod page;
 mod pixels;
-mod pool;
 mod random;
 mod robot;
 mod sample;
 mod shard;
+mod sketch;
 mod statistics;
 mod store;
 mod summary;
 mod synth;
+mod tally;
+mod text;
 mod verify;
+mod workers;
 mod writer;
 
 pub use bytes::Bytes;
 pub use dataset::Dataset;
 pub use error::{Error, Result};
 pub use held_out::HeldOutEpisode;
-pub use import::{ImportOptions, import};
+pub use import::{DryRun, FrameEncoder, ImportOptions, Instructions, Latents, Part, dry_run, import, import_part};
 pub use loader::{Loader, LoaderConfig};
 pub use manifest::{Encoder, Skipped};
+pub use mixture::Mixture;
 pub use order::{Order, Pick};
 pub use random::Random;
 pub use robot::{ActionKind, Camera, Robot, Touch, View};
@@ -53,6 +61,7 @@ pub use statistics::{Quantiles, Statistics};
 pub use store::{Object, Store};
 pub use summary::Summary;
 pub use synth::{SynthOptions, synth};
+pub use text::{MAX_TOKENS, TextEncoder, TextEncoding};
 
 /// Frames in a block, which is also the distance between the anchors of a sample's blocks.
 pub const HORIZON: usize = 16;

@@ -1,5 +1,6 @@
 //! The one file that makes a folder of shards a dataset.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -7,13 +8,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::error::require;
-use crate::{Error, Result, Robot, Statistics, Store};
+use crate::text::Text;
+use crate::{Error, HORIZON, Result, Robot, Statistics, Store};
 
 /// Raised whenever an older program would misread a dataset.
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 const FOLDER: &str = "manifests";
-/// Versions are numbered, and the highest one is current.
-const FIRST_VERSION: &str = "manifests/00000001.json";
 
 /// The fingerprint is the hash of this as compact JSON, so a field added later must not be written when it is unset.
 #[derive(Serialize, Deserialize)]
@@ -25,6 +25,11 @@ pub(crate) struct Manifest {
     pub warnings: Vec<String>,
     /// In order of episode.
     pub shards: Vec<Shard>,
+    /// From which the statistics come, and to which an append adds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sketches: Option<File>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text: Option<Text>,
 }
 
 /// What turned the tiled views into latents. Latents of different identities must never be mixed.
@@ -44,9 +49,10 @@ pub struct Skipped {
 }
 
 /// One episode's Parquet file.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Shard {
     pub episode: u64,
+    /// At the first frame.
     pub task: String,
     pub frames: usize,
     /// Frames between the starts of samples.
@@ -55,9 +61,15 @@ pub(crate) struct Shard {
     pub file: File,
     pub head_camera: Option<Film>,
     pub groups: Vec<Group>,
+    /// Each frame at which the task changes, and the new task.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_tasks: Vec<(usize, String)>,
+    /// A hash of the recorded episode, by which an append knows it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct File {
     pub key: String,
     pub size: u64,
@@ -65,14 +77,14 @@ pub(crate) struct File {
 }
 
 /// JPEGs, one after another.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Film {
     pub file: File,
     pub frame_sizes: Vec<usize>,
 }
 
 /// A row group: enough to fetch, check and decode it without the file's footer.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Group {
     /// The anchor of the first row, where the first sample starts.
     pub frame: usize,
@@ -95,9 +107,21 @@ impl Shard {
     pub fn files(&self) -> impl Iterator<Item = &File> {
         std::iter::once(&self.file).chain(self.head_camera.as_ref().map(|film| &film.file))
     }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.task).chain(self.later_tasks.iter().map(|(_, task)| task))
+    }
+
+    pub fn task_at(&self, frame: usize) -> &str {
+        self.later_tasks.iter().rfind(|(from, _)| *from <= frame).map_or(&self.task, |(_, task)| task)
+    }
 }
 
 impl Group {
+    pub fn anchors(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.frame..).step_by(HORIZON).take(self.rows)
+    }
+
     pub fn range(&self) -> Range<u64> {
         self.offset..self.offset + self.columns.iter().copied().map(u64::from).sum::<u64>()
     }
@@ -107,26 +131,50 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-/// The key of the current manifest, if the store holds a dataset.
-pub(crate) fn newest(store: &Store) -> Result<Option<String>> {
-    let is_version = |key: &String| {
-        let number = key[FOLDER.len()..].strip_prefix('/').and_then(|name| name.strip_suffix(".json"));
-        number.is_some_and(|number| number.len() == 8 && number.bytes().all(|digit| digit.is_ascii_digit()))
+/// A short hash of plain data.
+pub(crate) fn hash_of(value: &impl Serialize) -> String {
+    sha256(&serde_json::to_vec(value).expect("plain data is JSON"))[..16].into()
+}
+
+pub(crate) fn key(version: u32) -> String {
+    format!("{FOLDER}/{version:08}.json")
+}
+
+/// The current version, if the store holds a dataset. Versions count from 1.
+pub(crate) fn newest(store: &Store) -> Result<Option<u32>> {
+    let version = |listed: &str| {
+        let number = listed[FOLDER.len()..].strip_prefix('/')?.strip_suffix(".json")?.parse().ok();
+        number.filter(|&version| key(version) == listed)
     };
-    Ok(store.list(FOLDER)?.into_iter().map(|object| object.key).rfind(is_version))
+    Ok(store.list(FOLDER)?.iter().filter_map(|object| version(&object.key)).max())
 }
 
 impl Manifest {
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        self.shards.iter().flat_map(Shard::files).chain(self.shared_files())
+    }
+
+    /// Those that belong to no one episode.
+    pub fn shared_files(&self) -> impl Iterator<Item = &File> {
+        self.text.iter().flat_map(|text| &text.files).map(|text| &text.file).chain(&self.sketches)
+    }
+
+    /// Each once, sorted.
+    pub fn tasks(&self) -> Vec<String> {
+        self.shards.iter().flat_map(Shard::tasks).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
     pub fn fingerprint(&self) -> Result<String> {
         let mut hash = Sha256::new();
         serde_json::to_writer(&mut hash, self).map_err(unwritable)?;
         Ok(hex::encode(hash.finalize()))
     }
 
-    /// Returns false if another dataset got there first.
-    pub fn commit(&self, store: &Store) -> Result<bool> {
+    /// Returns the fingerprint, or `None` if another manifest got there first.
+    pub fn commit(&self, store: &Store, version: u32) -> Result<Option<String>> {
         let envelope = Envelope { format: FORMAT, fingerprint: self.fingerprint()?, dataset: self };
-        store.create(FIRST_VERSION, serde_json::to_vec(&envelope).map_err(unwritable)?.into())
+        let created = store.create(&key(version), serde_json::to_vec(&envelope).map_err(unwritable)?.into())?;
+        Ok(created.then_some(envelope.fingerprint))
     }
 
     /// Returns the manifest and its fingerprint.

@@ -8,7 +8,7 @@ use crate::episode::Series;
 use crate::{Encoder, Error, Result, View};
 
 const FOLD: usize = 4;
-const LATENT: [usize; 3] = [3 * FOLD * FOLD, 10, 20];
+pub(crate) const LATENT: [usize; 3] = [3 * FOLD * FOLD, 10, 20];
 /// The size of one view after averaging.
 pub(crate) const VIEW_HEIGHT: usize = LATENT[1] * FOLD / 2;
 pub(crate) const VIEW_WIDTH: usize = LATENT[2] * FOLD / 2;
@@ -26,11 +26,7 @@ pub(crate) fn black(frames: usize) -> Series<f16> {
 
 /// Puts one view into a latent. The picture's size is a whole multiple of the view's, and is averaged down to it.
 pub(crate) fn paint(latent: &mut [f16], view: View, picture: &RgbImage) {
-    let (top, left) = match view {
-        View::Head => (0, 0),
-        View::RightWrist => (0, VIEW_WIDTH),
-        View::LeftWrist => (VIEW_HEIGHT, 0),
-    };
+    let (top, left) = view.corner(VIEW_HEIGHT, VIEW_WIDTH);
     let factor = picture.width() as usize / VIEW_WIDTH;
     let (pixels, _) = picture.as_raw().as_chunks::<3>();
     let scale = 2.0 / (255 * factor * factor) as f32;
@@ -43,12 +39,22 @@ pub(crate) fn paint(latent: &mut [f16], view: View, picture: &RgbImage) {
         }
         for (x, sum) in (left..).zip(sums) {
             for (colour, sum) in sum.into_iter().enumerate() {
-                let channel = (colour * FOLD + y % FOLD) * FOLD + x % FOLD;
-                let at = (channel * LATENT[1] + y / FOLD) * LATENT[2] + x / FOLD;
-                latent[at] = f16::from_f32(sum as f32 * scale - 1.0);
+                latent[place(colour, y, x)] = f16::from_f32(sum as f32 * scale - 1.0);
             }
         }
     }
+}
+
+fn place(colour: usize, y: usize, x: usize) -> usize {
+    let channel = (colour * FOLD + y % FOLD) * FOLD + x % FOLD;
+    (channel * LATENT[1] + y / FOLD) * LATENT[2] + x / FOLD
+}
+
+/// The tile that a latent holds.
+pub(crate) fn unfold(latent: &[f32]) -> RgbImage {
+    RgbImage::from_fn(2 * VIEW_WIDTH as u32, 2 * VIEW_HEIGHT as u32, |x, y| {
+        [0, 1, 2].map(|colour| ((latent[place(colour, y as usize, x as usize)] + 1.0) * 127.5).round() as u8).into()
+    })
 }
 
 /// A frame of the monitoring video.

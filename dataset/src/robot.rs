@@ -61,6 +61,15 @@ pub enum ActionKind {
 
 impl View {
     pub const ALL: [View; 3] = [View::Head, View::LeftWrist, View::RightWrist];
+
+    /// The top and the left of its quarter of the tile, given a quarter's size.
+    pub(crate) fn corner(self, height: usize, width: usize) -> (usize, usize) {
+        match self {
+            View::Head => (0, 0),
+            View::RightWrist => (0, width),
+            View::LeftWrist => (height, 0),
+        }
+    }
 }
 
 impl Robot {
@@ -94,6 +103,11 @@ impl Robot {
     /// Numbers in one frame of touch.
     pub(crate) fn touch_width(&self) -> usize {
         self.touch.map_or(0, |touch| touch.fingers * touch.channels)
+    }
+
+    pub(crate) fn touch_names(&self) -> Vec<String> {
+        let channels = self.touch.map_or(1, |touch| touch.channels);
+        (0..self.touch_width()).map(|column| format!("finger {}[{}]", column / channels, column % channels)).collect()
     }
 
     pub(crate) fn check_fits(&self, width: usize) -> Result<()> {

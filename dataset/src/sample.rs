@@ -5,11 +5,14 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::episode::Series;
 use crate::shard::Rows;
+use crate::text::Tokens;
 use crate::{Dataset, HORIZON};
 
 /// Consecutive blocks of one episode: normalised, padded with zeros to `width` columns, and finite everywhere.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
+    /// Its dataset's place in the mixture. 0 for a held-out episode's.
+    pub dataset: usize,
     pub episode: u64,
     /// The anchor of the first block.
     pub frame: u64,
@@ -21,6 +24,11 @@ pub struct Sample {
     pub target: Vec<f32>,
     /// `[blocks, TOUCH_FRAMES, fingers, channels]`, or empty without a sensor.
     pub touch: Vec<f32>,
+    /// `[tokens, token width]`: the instruction at the first anchor, or empty if text is not loaded.
+    pub text: Vec<f32>,
+    /// How many columns of a state, and of an action, are the robot's.
+    pub state_columns: usize,
+    pub action_columns: usize,
     /// How many blocks are anchored inside the episode. The others are zeros.
     pub real_blocks: usize,
 }
@@ -31,10 +39,12 @@ pub(crate) struct Blocks {
     rows: Rows,
     normalised_state: Series<f32>,
     action_width: usize,
+    /// For each row, or empty.
+    text: Vec<Tokens>,
 }
 
 impl Blocks {
-    pub fn of(dataset: &Dataset, mut rows: Rows) -> Blocks {
+    pub fn of(dataset: &Dataset, mut rows: Rows, text: Vec<Tokens>) -> Blocks {
         let (robot, statistics) = (dataset.robot(), dataset.statistics());
         let (actions, futures) = (rows.action.rows_mut(), rows.future_state.rows_mut());
         for ((state, actions), future) in rows.state.values.chunks_exact(rows.state.width).zip(actions).zip(futures) {
@@ -48,7 +58,7 @@ impl Blocks {
         }
         let mut normalised_state = Series { width: rows.state.width, values: rows.state.values.clone() };
         statistics.state.normalise(&mut normalised_state.values);
-        Blocks { rows, normalised_state, action_width: robot.action_names.len() }
+        Blocks { rows, normalised_state, action_width: robot.action_names.len(), text }
     }
 
     pub fn physical_state(&self, row: usize) -> &[f32] {
@@ -70,7 +80,19 @@ impl Blocks {
         }
         parts.iter_mut().zip(lengths).for_each(|(part, length)| part.resize(length, 0.0));
         let ([latent, state, target, touch], frame) = (parts, (rows.first_frame + first_row * HORIZON) as u64);
-        Sample { episode: rows.episode, frame, latent, state, target, touch, real_blocks }
+        Sample {
+            dataset: 0,
+            episode: rows.episode,
+            frame,
+            latent,
+            state,
+            target,
+            touch,
+            text: self.text.get(first_row).map_or(Vec::new(), |tokens| tokens.to_f32_vec()),
+            state_columns: state_width,
+            action_columns: self.action_width,
+            real_blocks,
+        }
     }
 }
 

@@ -93,7 +93,7 @@ impl Layout {
     }
 
     /// Cuts each chain into groups of about equal size, each of which holds all the rows of its own samples.
-    fn plan(&self, frames: usize, stride: usize) -> Vec<Group> {
+    pub fn plan(&self, frames: usize, stride: usize) -> Vec<Group> {
         let row_bytes = 2 * self.latent + 4 * self.lists.iter().sum::<usize>();
         let spacing = rows_between_samples(stride);
         let most_samples = ((GROUP_BYTES / row_bytes).max(MIN_GROUP_ROWS) - MAX_BLOCKS) / spacing + 1;
@@ -117,7 +117,7 @@ impl Layout {
         }
         let episodes = self.read::<Int64Type>(group, bytes, 0, 1)?;
         let frames = self.read::<Int64Type>(group, bytes, 1, 1)?;
-        if episodes.iter().any(|&id| id as u64 != episode) || !frames.iter().map(|&t| t as usize).eq(anchors(group)) {
+        if episodes.iter().any(|&id| id as u64 != episode) || !frames.iter().map(|&t| t as usize).eq(group.anchors()) {
             return Err(unexpected("episode or frames"));
         }
         let mut latent = Series { width: self.latent, values: Vec::with_capacity(group.rows * self.latent) };
@@ -155,22 +155,18 @@ impl Layout {
     }
 }
 
-fn anchors(group: &Group) -> impl Iterator<Item = usize> {
-    (group.frame..).step_by(HORIZON).take(group.rows)
-}
-
 type Writer<'a> = SerializedRowGroupWriter<'a, Vec<u8>>;
 
 fn write_rows(writer: &mut Writer, episode: &Episode, group: &Group) -> Result<()> {
     write::<Int64Type>(writer, &vec![episode.id as i64; group.rows], None)?;
-    write::<Int64Type>(writer, &anchors(group).map(|t| t as i64).collect::<Vec<_>>(), None)?;
+    write::<Int64Type>(writer, &group.anchors().map(|t| t as i64).collect::<Vec<_>>(), None)?;
     let latent = |t| -> ByteArray {
         episode.latent.row(t).iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().into_flattened().into()
     };
-    write::<ByteArrayType>(writer, &anchors(group).map(latent).collect::<Vec<_>>(), None)?;
+    write::<ByteArrayType>(writer, &group.anchors().map(latent).collect::<Vec<_>>(), None)?;
 
     let mut list = |series: &Series<f32>, offset: isize, frames: usize| {
-        let rows: Vec<_> = anchors(group).map(|t| series.window(t, offset, frames)).collect();
+        let rows: Vec<_> = group.anchors().map(|t| series.window(t, offset, frames)).collect();
         write::<FloatType>(writer, &rows.concat(), Some(frames * series.width))
     };
     list(&episode.state, 0, 1)?;

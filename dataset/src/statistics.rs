@@ -1,9 +1,11 @@
 //! q01/q99 normalisation.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 /// A column whose quantiles are closer than this is constant, and normalises to 0.
-const CONSTANT_SPREAD: f64 = 1e-6;
+pub(crate) const CONSTANT_SPREAD: f64 = 1e-6;
 
 /// Computed from the training episodes, at 20 Hz and after the delta transform.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,8 +39,8 @@ impl Quantiles {
         self.map(rows, |y, low, spread| low + (y + 1.0) * spread / 2.0);
     }
 
-    pub(crate) fn constant_columns(&self) -> impl Iterator<Item = usize> {
-        (0..self.q01.len()).filter(|&column| self.q99[column] - self.q01[column] < CONSTANT_SPREAD)
+    pub(crate) fn columns_spreading(&self, spread: Range<f64>) -> impl Iterator<Item = usize> {
+        (0..self.q01.len()).filter(move |&column| spread.contains(&(self.q99[column] - self.q01[column])))
     }
 
     fn map(&self, rows: &mut [f32], change: impl Fn(f64, f64, f64) -> f64) {

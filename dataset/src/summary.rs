@@ -1,19 +1,21 @@
 //! What `data inspect` shows.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
 
-use crate::manifest::Shard;
-use crate::{ActionKind, Dataset, Encoder, Quantiles, RATE_HZ, Skipped, Touch};
+use crate::statistics::CONSTANT_SPREAD;
+use crate::{ActionKind, Dataset, Encoder, HORIZON, Quantiles, RATE_HZ, Skipped, TextEncoding, Touch};
 
 /// The text form lists this many tasks, skipped episodes and warnings. JSON has them all.
 const LISTED: usize = 8;
+/// Under a millimetre or a milliradian, what moves is most likely noise.
+const NOISE_SPREAD: f64 = 1e-3;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     pub url: String,
+    pub version: u32,
     pub fingerprint: String,
     pub robot: String,
     /// Held-out episodes included.
@@ -32,6 +34,7 @@ pub struct Summary {
     pub touch: Option<Touch>,
     pub cameras: Vec<String>,
     pub encoder: Encoder,
+    pub text_encoder: Option<TextEncoding>,
     pub tasks: Vec<String>,
     pub skipped: Vec<Skipped>,
     pub warnings: Vec<String>,
@@ -39,15 +42,11 @@ pub struct Summary {
 
 impl Dataset {
     pub fn summary(&self) -> Summary {
-        let (manifest, robot, statistics) = (self.manifest(), self.robot(), self.statistics());
+        let (manifest, robot) = (self.manifest(), self.robot());
         let shards = &manifest.shards;
-        let mut warnings = manifest.warnings.clone();
-        warnings.extend(constant("state", &statistics.state, |column| robot.state_names[column].clone()));
-        warnings.extend(constant("action", &statistics.action, |column| robot.action_names[column].clone()));
-        warnings
-            .extend(statistics.touch.iter().flat_map(|touch| constant("touch", touch, |column| column.to_string())));
         Summary {
             url: self.url(),
+            version: self.version(),
             fingerprint: self.fingerprint().into(),
             robot: robot.name.clone(),
             episodes: shards.len(),
@@ -56,27 +55,57 @@ impl Dataset {
             frames: shards.iter().map(|shard| shard.frames as u64).sum(),
             samples: self.samples(),
             row_groups: shards.iter().map(|shard| shard.groups.len()).sum(),
-            bytes: shards.iter().flat_map(Shard::files).map(|file| file.size).sum(),
+            bytes: shards.iter().flat_map(|shard| shard.files()).map(|file| file.size).sum(),
             state_width: robot.state_names.len(),
             action_width: robot.action_names.len(),
             actions: robot.actions,
             touch: robot.touch,
             cameras: robot.cameras.iter().map(|camera| camera.name.clone()).collect(),
             encoder: self.encoder().clone(),
-            tasks: shards.iter().map(|shard| &shard.task).collect::<BTreeSet<_>>().into_iter().cloned().collect(),
+            text_encoder: self.text_encoding().cloned(),
+            tasks: self.tasks(),
             skipped: manifest.skipped.clone(),
-            warnings,
+            warnings: self.warnings(),
         }
+    }
+
+    /// Those about the whole dataset, then those that import noted.
+    fn warnings(&self) -> Vec<String> {
+        let (manifest, robot, statistics) = (self.manifest(), self.robot(), self.statistics());
+        let mut warnings = still_columns("state", &statistics.state, &robot.state_names);
+        warnings.extend(still_columns("action", &statistics.action, &robot.action_names));
+        warnings.extend(statistics.touch.iter().flat_map(|touch| still_columns("touch", touch, &robot.touch_names())));
+        let short = manifest.shards.iter().filter(|shard| shard.frames < HORIZON);
+        let short = short.map(|shard| shard.episode.to_string()).collect::<Vec<_>>().join(", ");
+        if !short.is_empty() {
+            warnings.push(format!(
+                "episodes too short for one chunk of {HORIZON} actions, which repeat their last one: {short}"
+            ));
+        }
+        if let Some(Skipped { episode, reason }) = manifest.skipped.first() {
+            let count = manifest.skipped.len();
+            warnings.push(format!("episodes left out: {count}, the first of them {episode}, as {reason}"));
+        }
+        warnings.extend(manifest.warnings.iter().cloned());
+        warnings
     }
 }
 
-fn constant(what: &str, quantiles: &Quantiles, name: impl Fn(usize) -> String) -> Option<String> {
-    let names: Vec<String> = quantiles.constant_columns().map(name).collect();
-    (!names.is_empty()).then(|| format!("constant {what} columns, which the model sees as 0: {}", names.join(", ")))
+fn still_columns(what: &str, quantiles: &Quantiles, names: &[String]) -> Vec<String> {
+    let kinds = [
+        (f64::MIN..CONSTANT_SPREAD, format!("constant {what} columns, which the model sees as 0")),
+        (CONSTANT_SPREAD..NOISE_SPREAD, format!("nearly constant {what} columns, whose noise is scaled up to ±1")),
+    ];
+    let warning = |(spread, kind)| {
+        let names: Vec<&str> = quantiles.columns_spreading(spread).map(|column| names[column].as_str()).collect();
+        (!names.is_empty()).then(|| format!("{kind}: {}", names.join(", ")))
+    };
+    kinds.into_iter().filter_map(warning).collect()
 }
 
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+impl Summary {
+    /// Each with its label. The lists of tasks, skipped episodes and warnings are not among them.
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let minutes = self.frames as f64 / f64::from(RATE_HZ) / 60.0;
         let learnt = match self.actions {
             ActionKind::Absolute | ActionKind::Velocity => "as recorded",
@@ -85,8 +114,10 @@ impl fmt::Display for Summary {
         };
         let touch = self.touch.map(|Touch { fingers, channels }| format!("{fingers} fingers × {channels} channels"));
         let [channels, height, width] = self.encoder.latent;
-        let mut lines = vec![
+        let text = self.text_encoder.as_ref().map(|text| format!("{}, {} wide", text.identity, text.width));
+        vec![
             ("dataset", self.url.clone()),
+            ("version", self.version.to_string()),
             ("fingerprint", self.fingerprint.clone()),
             ("robot", self.robot.clone()),
             ("episodes", format!("{}, of which {} held out", self.episodes, self.held_out_episodes)),
@@ -97,8 +128,15 @@ impl fmt::Display for Summary {
             ("actions", format!("{} columns, learnt {learnt}", self.action_width)),
             ("touch", touch.unwrap_or("none".into())),
             ("cameras", if self.cameras.is_empty() { "none".into() } else { self.cameras.join(", ") }),
-            ("encoder", format!("{}, {channels}×{height}×{width}", self.encoder.name)),
-        ];
+            ("encoder", format!("{}, {channels}×{height}×{width}", self.encoder.identity)),
+            ("text encoder", text.unwrap_or("none".into())),
+        ]
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut lines = self.facts();
         let skipped = self.skipped.iter().map(|skip| format!("episode {}: {}", skip.episode, skip.reason)).collect();
         for (label, items) in [("task", &self.tasks), ("skipped", &skipped), ("warning", &self.warnings)] {
             lines.extend(items.iter().take(LISTED).map(|item| (label, item.clone())));

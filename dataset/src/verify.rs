@@ -1,13 +1,12 @@
 //! Checks of a dataset's files against its manifest.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
 use crate::dataset::missing;
 use crate::manifest::Shard;
-use crate::writer::{CAMERAS, SHARDS};
+use crate::writer::stored_files;
 use crate::{Dataset, Error, Progress, Result};
 
 /// The quick check names this many files. [`Dataset::verify`] names them all.
@@ -16,11 +15,9 @@ const NAMED_BY_QUICK_CHECK: usize = 5;
 impl Dataset {
     /// Checks, from one listing, that every file is there with its size.
     pub fn check_shards(&self) -> Result<()> {
-        let listed = [self.store().list(SHARDS)?, self.store().list(CAMERAS)?];
-        let sizes: HashMap<_, _> = listed.into_iter().flatten().map(|object| (object.key, object.size)).collect();
-        let files = self.manifest().shards.iter().flat_map(Shard::files);
+        let (sizes, files) = (stored_files(self.store())?, self.manifest().files());
         let checks = files.map(|file| match sizes.get(&file.key) {
-            Some(&size) => self.check_size(file, size),
+            Some(&size) => file.check_size(self.store(), size),
             None => Err(missing(self.store(), &file.key)),
         });
         self.report(checks.filter_map(Result::err).collect(), NAMED_BY_QUICK_CHECK)
@@ -31,13 +28,12 @@ impl Dataset {
         let (shards, done) = (&self.manifest().shards, AtomicU64::new(0));
         let damage_of = |shard: &Shard| {
             let rows = self.read_shard(shard).and_then(|mut groups| groups.try_for_each(|rows| rows.map(drop)));
-            let film = shard.head_camera.iter().try_for_each(|film| self.read_file(&film.file).map(drop));
+            let film = shard.head_camera.iter().try_for_each(|film| film.file.read(self.store()).map(drop));
             progress(done.fetch_add(1, Relaxed) + 1, shards.len() as u64);
-            // Damage is collected, but a store that fails ends the check.
-            let errors = [rows, film].into_iter().filter_map(Result::err);
-            errors.map(|error| if matches!(error, Error::Damaged { .. }) { Ok(error) } else { Err(error) }).collect()
+            only_damage([rows, film])
         };
-        let damage: Vec<Vec<Error>> = shards.par_iter().map(damage_of).collect::<Result<_>>()?;
+        let mut damage: Vec<Vec<Error>> = shards.par_iter().map(damage_of).collect::<Result<_>>()?;
+        damage.push(only_damage(self.manifest().shared_files().map(|file| file.read(self.store()).map(drop)))?);
         self.report(damage.concat(), usize::MAX)
     }
 
@@ -56,4 +52,10 @@ impl Dataset {
         }
         Err(Error::Damaged { url: self.url(), problem })
     }
+}
+
+/// Damage is collected, but a store that fails ends the check.
+fn only_damage(outcomes: impl IntoIterator<Item = Result<()>>) -> Result<Vec<Error>> {
+    let errors = outcomes.into_iter().filter_map(Result::err);
+    errors.map(|error| if matches!(error, Error::Damaged { .. }) { Ok(error) } else { Err(error) }).collect()
 }

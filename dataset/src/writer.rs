@@ -1,146 +1,125 @@
-//! Writes a dataset: shards from any thread and in any order, then the manifest.
+//! Writes a dataset: shards from any thread or machine and in any order, then a version of the manifest.
 
-use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::{HashMap, HashSet};
 
+use crate::dataset::missing;
 use crate::episode::{Episode, MAX_FRAMES};
 use crate::error::require;
 use crate::manifest::{self, File, Film, Manifest, Shard};
-use crate::pool::Pools;
 use crate::shard::Layout;
-use crate::store::Object;
-use crate::{Dataset, Encoder, Error, Result, Robot, Skipped, Store};
+use crate::tally::Tally;
+use crate::{Dataset, Encoder, Error, Result, Robot, Store};
 
 pub(crate) const SHARDS: &str = "shards";
-pub(crate) const CAMERAS: &str = "cameras";
+const CAMERAS: &str = "cameras";
+pub(crate) const TEXT: &str = "text";
+const SKETCHES: &str = "sketches";
 
 /// Every rank holds the index in memory, at about 100 bytes a row group.
 const MAX_GROUPS: usize = 2_000_000;
 pub(crate) const MAX_EPISODES: usize = 100_000;
 
 pub(crate) struct Writer {
-    store: Store,
-    robot: Robot,
-    encoder: Encoder,
+    pub store: Store,
+    pub robot: Robot,
+    pub encoder: Encoder,
     layout: Layout,
     stride: usize,
-    pools: Pools,
-    written: Mutex<Written>,
 }
 
-#[derive(Default)]
-struct Written {
-    shards: Vec<Shard>,
-    groups: usize,
-}
-
-/// What the manifest records about the source.
-#[derive(Default)]
-pub(crate) struct Notes {
-    pub skipped: Vec<Skipped>,
-    pub warnings: Vec<String>,
-}
-
-/// Opens the place for a new dataset, so that a wrong one shows before any work.
-pub(crate) fn open_target(out: &str, stride: usize) -> Result<Store> {
+pub(crate) fn check_stride(stride: usize) -> Result<()> {
     require!((1..=MAX_FRAMES).contains(&stride), "--stride is {stride}, but must be from 1 to {MAX_FRAMES}");
-    let store = Store::open(out)?;
-    if manifest::newest(&store)?.is_some() {
-        return Err(occupied(&store));
-    }
-    Ok(store)
+    Ok(())
 }
 
-/// Makes a dataset of the episodes that `fill` adds. If that fails, what it wrote is removed.
-pub(crate) fn write_dataset(
-    store: Store,
-    robot: Robot,
-    encoder: Encoder,
-    stride: usize,
-    fill: impl FnOnce(&Writer) -> Result<Notes>,
-) -> Result<Dataset> {
-    let (layout, pools) = (Layout::new(&robot, &encoder)?, Pools::new(&robot));
-    let writer = Writer { store, robot, encoder, layout, stride, pools, written: Mutex::default() };
-    match fill(&writer) {
-        Ok(notes) => writer.commit(notes),
-        Err(error) => {
-            // A store that has just failed would only make us wait again.
-            if !matches!(error, Error::Unavailable { .. }) {
-                writer.discard().ok();
-            }
-            Err(error)
-        }
-    }
+pub(crate) fn occupied(store: &Store) -> Error {
+    Error::Invalid(format!(
+        "{} already holds a dataset; choose another --out, delete it first, or add episodes by `data import --append`",
+        store.url("")
+    ))
 }
 
-fn occupied(store: &Store) -> Error {
-    Error::Invalid(format!("{} already holds a dataset; choose another --out, or delete it first", store.url("")))
+/// The size of every file in the folders that a manifest refers to.
+pub(crate) fn stored_files(store: &Store) -> Result<HashMap<String, u64>> {
+    let listings = [SHARDS, CAMERAS, TEXT, SKETCHES].iter().map(|folder| store.list(folder));
+    let objects = listings.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+    Ok(objects.map(|object| (object.key, object.size)).collect())
 }
 
 impl Writer {
-    pub fn add(&self, episode: Episode, held_out: bool) -> Result<()> {
+    pub fn new(store: Store, robot: Robot, encoder: Encoder, stride: usize) -> Result<Writer> {
+        Ok(Writer { layout: Layout::new(&robot, &encoder)?, store, robot, encoder, stride })
+    }
+
+    /// Refuses training episodes of these lengths if they alone would be too many.
+    pub fn check_room(&self, frames: impl Iterator<Item = usize>) -> Result<()> {
+        check_groups(frames.map(|frames| self.layout.plan(frames, self.stride).len()).sum())
+    }
+
+    pub fn write(&self, episode: Episode, held_out: bool) -> Result<Shard> {
         // Evaluation may start at any frame.
-        let stride = if held_out { 1 } else { self.stride };
+        let (stride, name) = (if held_out { 1 } else { self.stride }, format!("episode-{:06}", episode.id));
         let encoded = self.layout.encode(&episode, stride);
         let (bytes, groups) =
             encoded.map_err(|error| Error::System(format!("cannot encode episode {}: {error}", episode.id)))?;
-        let file = self.put(SHARDS, episode.id, "parquet", bytes)?;
+        let file = self.put(SHARDS, &name, "parquet", bytes)?;
         let mut head_camera = None;
         if !episode.head_camera.is_empty() {
-            let file = self.put(CAMERAS, episode.id, "mjpeg", episode.head_camera.concat())?;
+            let file = self.put(CAMERAS, &name, "mjpeg", episode.head_camera.concat())?;
             head_camera = Some(Film { file, frame_sizes: episode.head_camera.iter().map(Vec::len).collect() });
         }
-        if !held_out {
-            self.pools.add(&self.robot, &episode);
-        }
-        let (frames, mut written) = (episode.frames(), self.written());
-        written.groups += groups.len();
-        let task = episode.task;
-        written.shards.push(Shard { episode: episode.id, task, frames, stride, held_out, file, head_camera, groups });
-        require!(
-            written.groups <= MAX_GROUPS,
-            "the dataset would have more than {MAX_GROUPS} row groups; use a larger --stride or fewer episodes"
-        );
-        Ok(())
+        let (frames, Episode { id, task, later_tasks, origin, .. }) = (episode.frames(), episode);
+        Ok(Shard { episode: id, task, frames, stride, held_out, file, head_camera, groups, later_tasks, origin })
     }
 
     /// The name includes a hash, so that two writers at one URL cannot replace each other's files.
-    fn put(&self, folder: &str, episode: u64, extension: &str, bytes: Vec<u8>) -> Result<File> {
+    pub fn put(&self, folder: &str, name: &str, extension: &str, bytes: Vec<u8>) -> Result<File> {
         let sha256 = manifest::sha256(&bytes);
-        let key = format!("{folder}/episode-{episode:06}-{}.{extension}", &sha256[..8]);
-        let file = File { key, size: bytes.len() as u64, sha256 };
+        let file =
+            File { key: format!("{folder}/{name}-{}.{extension}", &sha256[..8]), size: bytes.len() as u64, sha256 };
         self.store.put(&file.key, bytes.into())?;
         Ok(file)
     }
 
-    fn commit(self, notes: Notes) -> Result<Dataset> {
-        let mut shards = std::mem::take(&mut self.written().shards);
-        require!(shards.iter().any(|shard| !shard.held_out), "no episode is left to train on; lower --holdout");
+    /// A manifest of these shards, whose training episodes `tally` has seen. It has no text and no remarks yet.
+    pub fn manifest(&self, mut shards: Vec<Shard>, tally: &Tally) -> Result<Manifest> {
+        require!(shards.len() <= MAX_EPISODES, "the dataset would have more than {MAX_EPISODES} episodes; make two");
+        check_groups(shards.iter().map(|shard| shard.groups.len()).sum())?;
         shards.sort_by_key(|shard| shard.episode);
-        let (statistics, Notes { skipped, warnings }) = (self.pools.statistics(), notes);
-        let manifest = Manifest { robot: self.robot, encoder: self.encoder, statistics, skipped, warnings, shards };
-        if !manifest.commit(&self.store)? {
-            return Err(occupied(&self.store));
-        }
-        // Shards of an interrupted try would be read along by whoever globs the folder.
-        let own: HashSet<_> = manifest.shards.iter().map(|shard| &shard.file.key).collect();
-        for Object { key, .. } in self.store.list(SHARDS)? {
-            if key.starts_with("shards/episode-") && !own.contains(&key) {
-                self.store.delete(&key)?;
-            }
-        }
-        Dataset::open_in(self.store)
+        Ok(Manifest {
+            robot: self.robot.clone(),
+            encoder: self.encoder.clone(),
+            statistics: tally.statistics(&self.robot),
+            skipped: Vec::new(),
+            warnings: Vec::new(),
+            shards,
+            sketches: Some(self.put(SKETCHES, "columns", "bin", tally.to_bytes())?),
+            text: None,
+        })
     }
 
-    fn discard(&self) -> Result<()> {
-        // Another writer may have committed the same files meanwhile.
-        if manifest::newest(&self.store)?.is_some() {
-            return Ok(());
+    pub fn commit(&self, manifest: Manifest, version: u32) -> Result<Dataset> {
+        // Listed first, so as to spare the files of an append that starts after this commit.
+        let (store, stored) = (&self.store, stored_files(&self.store)?);
+        if let Some(file) = manifest.files().find(|file| !stored.contains_key(&file.key)) {
+            return Err(missing(store, &file.key));
         }
-        self.written().shards.iter().flat_map(Shard::files).try_for_each(|file| self.store.delete(&file.key))
+        let Some(fingerprint) = manifest.commit(store, version)? else {
+            let url = store.url("");
+            return Err(Error::Invalid(format!("another import has just changed {url}; run this one again")));
+        };
+        // Shards of an abandoned try would be read along by whoever globs the folder.
+        let own: HashSet<_> = manifest.files().map(|file| &file.key).collect();
+        let is_ours = |key: &&String| [SHARDS, CAMERAS].iter().any(|at| key.starts_with(&format!("{at}/episode-")));
+        stored.keys().filter(is_ours).filter(|key| !own.contains(key)).try_for_each(|key| store.delete(key))?;
+        Dataset::of(store.clone(), version, manifest, fingerprint)
     }
+}
 
-    fn written(&self) -> MutexGuard<'_, Written> {
-        self.written.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn check_groups(groups: usize) -> Result<()> {
+    require!(
+        groups <= MAX_GROUPS,
+        "the dataset would have more than {MAX_GROUPS} row groups; use a larger --stride or fewer episodes"
+    );
+    Ok(())
 }

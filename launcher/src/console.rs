@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
@@ -10,6 +11,8 @@ use serde::Serialize;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+const SECONDS_BETWEEN_LINES: u64 = 10;
 
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
@@ -47,12 +50,17 @@ impl Console {
         self.bars.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
     }
 
-    /// Runs `work`, which counts episodes, under a progress bar.
+    /// Runs `work`, which counts episodes, under a progress bar. Where none can be shown, it logs a line now and then.
     pub fn over_episodes<T>(&self, verb: &'static str, work: impl FnOnce(Progress) -> T) -> T {
         let bar = self.bar("{msg} [{bar:30}] {pos}/{len} episodes, {eta} left").with_message(verb);
+        let lines = AtomicU64::new(0);
         work(&|done, all| {
             bar.set_length(all);
             bar.set_position(done);
+            let due = bar.elapsed().as_secs() / SECONDS_BETWEEN_LINES;
+            if bar.is_hidden() && lines.fetch_max(due, Relaxed) < due {
+                tracing::info!("{verb}: {done} of {all} episodes");
+            }
         })
     }
 }

@@ -1,11 +1,17 @@
 //! `lockstep data`.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use lockstep_dataset::{Dataset, ImportOptions, SynthOptions, import, synth};
-use lockstep_trainer::ConfigSource;
+use lockstep_dataset::{Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, synth};
+use lockstep_trainer::{ConfigSource, frame_encoder, text_encoder};
 
 use crate::cli::{DataCommand, Import, Split};
 use crate::console::{Console, print, print_as};
+use crate::exit::bad_input;
+
+/// Of a Slurm array's task, and of an indexed Kubernetes Job's pod.
+const PART_VARIABLES: [&str; 2] = ["SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX"];
 
 pub fn run(command: DataCommand, console: &Console) -> Result<()> {
     match command {
@@ -13,15 +19,14 @@ pub fn run(command: DataCommand, console: &Console) -> Result<()> {
             let options = SynthOptions { episodes, seed, holdout, stride };
             print(console.over_episodes("writing", |progress| synth(&out, &options, progress))?.summary())
         }
-        DataCommand::Import(Import { source, out, split, skip_bad, cameras, actions, encoder, config }) => {
-            // Every config is FACT's, and all its sizes read the same dataset.
-            config.map(|name| ConfigSource::read(&name, &[])?.resolve()).transpose()?;
-            let cameras = cameras.map(|names| if names == ["none"] { Vec::new() } else { names });
-            let Split { holdout, stride } = split;
-            let options = ImportOptions { holdout, stride, skip_bad, cameras, actions, encoder };
-            print(console.over_episodes("importing", |progress| import(&source, &out, &options, progress))?.summary())
-        }
-        DataCommand::Inspect { url, json } => print_as(json, &Dataset::open(&url)?.summary()),
+        DataCommand::Import(arguments) => run_import(&arguments, console),
+        DataCommand::Inspect { url, json, html } => match (url, html) {
+            (Some(url), None) => print_as(json, &Dataset::open(&url)?.summary()),
+            (Some(url), Some(file)) => write_page(&url, file),
+            // In `--html URL`, the flag has taken the URL for its file.
+            (None, Some(Some(url))) => write_page(&url.to_string_lossy(), None),
+            (None, _) => Err(bad_input("give the dataset: lockstep data inspect URL --html FILE")),
+        },
         DataCommand::Verify { url } => {
             let dataset = Dataset::open(&url)?;
             console.over_episodes("verifying", |progress| dataset.verify(progress))?;
@@ -29,4 +34,58 @@ pub fn run(command: DataCommand, console: &Console) -> Result<()> {
             print(format!("{} is whole: {} episodes, {} row groups", summary.url, summary.episodes, summary.row_groups))
         }
     }
+}
+
+fn run_import(arguments: &Import, console: &Console) -> Result<()> {
+    let (source, part) = (&arguments.source, part(arguments)?);
+    let options = options(arguments)?;
+    let Some(out) = arguments.out.as_ref().filter(|_| !arguments.dry_run) else {
+        return print(dry_run(source, &options)?);
+    };
+    let dataset = console.over_episodes("importing", |progress| match part {
+        Some(part) => import_part(source, out, &options, part, progress),
+        None => import(source, out, &options, progress).map(Some),
+    })?;
+    match dataset {
+        Some(dataset) => print(dataset.summary()),
+        None => print(format!("this part is done; the last one to finish completes {out}")),
+    }
+}
+
+fn options(arguments: &Import) -> Result<ImportOptions> {
+    // Every config is FACT's, and all its sizes read the same dataset.
+    let config = arguments.config.as_ref().map(|name| ConfigSource::read(name, &[])?.resolve()).transpose()?;
+    let instructions = arguments.text_encoder.as_deref().or(config.filter(|c| c.model.use_text).map(|_| "precomputed"));
+    Ok(ImportOptions {
+        holdout: arguments.split.holdout,
+        stride: arguments.split.stride,
+        skip_bad: arguments.skip_bad,
+        append: arguments.append,
+        cameras: trimmed(&arguments.cameras),
+        state_columns: trimmed(&arguments.state_columns),
+        action_columns: trimmed(&arguments.action_columns),
+        touch_column: arguments.touch_column.clone(),
+        actions: arguments.actions,
+        latents: arguments.encoder.as_deref().map(frame_encoder).transpose()?,
+        instructions: instructions.map(text_encoder).transpose()?,
+    })
+}
+
+/// People put a space after a comma.
+fn trimmed(names: &Option<Vec<String>>) -> Option<Vec<String>> {
+    Some(names.as_ref()?.iter().map(|name| name.trim().into()).collect())
+}
+
+fn part(arguments: &Import) -> Result<Option<Part>> {
+    let Some(count) = arguments.parts else { return Ok(None) };
+    let scheduled = || PART_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+    let unknown = || bad_input(format!("--parts needs --part I, or one of {}", PART_VARIABLES.join(" and ")));
+    Ok(Some(Part::new(arguments.part.or_else(scheduled).ok_or_else(unknown)?, count)?))
+}
+
+fn write_page(url: &str, file: Option<PathBuf>) -> Result<()> {
+    let page = Dataset::open(url)?.page()?;
+    let Some(file) = file else { return print(page) };
+    std::fs::write(&file, page).map_err(|error| bad_input(format!("cannot write {}: {error}", file.display())))?;
+    print(file.display())
 }

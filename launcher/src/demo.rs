@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use lockstep_dataset::{Dataset, SynthOptions, synth};
-use lockstep_trainer::{ConfigSource, Metrics, Request, Run};
+use lockstep_trainer::{ConfigSource, Data, Metrics, Request, Run};
 
 use crate::console::{Console, print};
 use crate::{exit, supervisor};
@@ -25,6 +25,7 @@ pub fn run(out: &Path, console: &Console) -> Result<u8> {
         }
         let settings: Vec<String> = SETTINGS.map(String::from).into_iter().chain([format!("steps={STEPS}")]).collect();
         let config = ConfigSource::read("fact_tiny", &settings)?;
+        let data = Data { urls: vec![data], ..Data::default() };
         Ok(Request { config, data, run: run.clone(), stop_at: None, accept_changes: false })
     };
     let code = supervisor::train_alone(request, supervisor::cores().min(MAX_RANKS), console)?;

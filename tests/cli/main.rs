@@ -3,10 +3,12 @@
 mod bad_input;
 mod check;
 mod checkpoints;
+mod datasets;
 mod determinism;
 mod drill;
 mod evaluation;
 mod formats;
+mod importing;
 mod job_files;
 mod lab;
 mod nodes;

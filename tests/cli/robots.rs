@@ -17,25 +17,30 @@ fn waves(columns: usize, phase: usize) -> ArrayRef {
     Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>((0..ROWS).map(row)))
 }
 
-/// Three episodes at 30 Hz in LeRobot's layout, imported into `data`.
-fn import_arm(lab: &Lab, state: usize, action: usize, flags: &str) {
+/// Three episodes in `arm`, imported into `data`.
+pub fn import_arm(lab: &Lab, state: usize, action: usize, flags: &str) {
+    write_arm(lab, "arm", [state, action], 3);
+    lab.ok(&format!("data import arm --out data --holdout 1 {flags}"));
+}
+
+/// At 30 Hz in LeRobot's layout.
+pub fn write_arm(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes: usize) {
     let feature = |width| json!({"dtype": "float32", "shape": [width]});
     let info = json!({
-        "codebase_version": "v2.1", "fps": 30, "chunks_size": 1000, "total_episodes": 3,
+        "codebase_version": "v2.1", "fps": 30, "chunks_size": 1000, "total_episodes": episodes,
         "data_path": "data/episode_{episode_index:06d}.parquet",
         "features": {"observation.state": feature(state), "action": feature(action)},
     });
-    lab.write("arm/meta/info.json", info.to_string());
+    lab.write(&format!("{folder}/meta/info.json"), info.to_string());
     let line = |id| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": ROWS}));
-    lab.write("arm/meta/episodes.jsonl", (0..3).map(line).collect::<String>());
-    for episode in 0..3 {
+    lab.write(&format!("{folder}/meta/episodes.jsonl"), (0..episodes).map(line).collect::<String>());
+    for episode in 0..episodes {
         let columns = [("observation.state", waves(state, 9 * episode)), ("action", waves(action, 9 * episode + 1))];
         let batch = RecordBatch::try_from_iter(columns).unwrap();
         let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
         writer.write(&batch).unwrap();
-        lab.write(&format!("arm/data/episode_{episode:06}.parquet"), writer.into_inner().unwrap());
+        lab.write(&format!("{folder}/data/episode_{episode:06}.parquet"), writer.into_inner().unwrap());
     }
-    lab.ok(&format!("data import arm --out data --holdout 1 {flags}"));
 }
 
 #[test]

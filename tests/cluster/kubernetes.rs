@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
-use crate::{AWKWARD, poll, s3, synth, testbed, variable};
+use crate::{AWKWARD, poll, s3, synth, testbed, upload_recording, variable};
 
 const IMAGE: &str = "lockstep:test";
 
@@ -140,4 +140,19 @@ fn the_api_server_takes_the_examples_and_any_text() {
     lab.write("job.yaml", lab.spawn(Command::new(LOCKSTEP).args(line.split(' ')).arg(run)).finish().exited(0).stdout);
     let list: Value = serde_json::from_str(&lab.call("kubectl apply --dry-run=server -o json -f job.yaml")).unwrap();
     assert_eq!(list["items"][2]["spec"]["template"]["spec"]["containers"][0]["args"][3], format!("--run={run}"));
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn pods_of_an_indexed_job_import_as_one_process_does() {
+    let (lab, data) = (Lab::empty(), s3("data"));
+    // The test bed's image has no ffmpeg.
+    let (source, fingerprint) = upload_recording(&lab, "png");
+    let mut job = Job::prepare(&lab, "importing");
+    let manifest = include_str!("../../k8s/import.yaml").replace('8', "3").replace("IMAGE", IMAGE);
+    lab.write("import.yaml", manifest.replace("SOURCE_URL", &source).replace("DATASET_URL", &data));
+    job.name = "import".into();
+    job.kubectl("apply -f import.yaml");
+    job.ends("complete");
+    assert_eq!(lab.json(&format!("data inspect {data}"))["fingerprint"], fingerprint);
 }

@@ -13,6 +13,7 @@ mod slurm;
 mod store_faults;
 
 use lab::Lab;
+use lockstep_dataset::Store;
 
 /// A run's name that a shell, YAML or Kubernetes would each take for something else.
 const AWKWARD: &str = r#"it's "my" $HOME $(MASTER_PORT) $$ `id` #1: a; b"#;
@@ -31,6 +32,18 @@ fn s3(name: &str) -> String {
 fn synth(lab: &Lab) -> String {
     lab.ok(&format!("data synth --out {} --episodes 3 --stride 4", s3("data")));
     s3("data")
+}
+
+/// Puts a recording of `tests/peers/lerobot` into the bucket. Returns its URL, and the fingerprint that it imports to.
+fn upload_recording(lab: &Lab, name: &str) -> (String, serde_json::Value) {
+    lab.copy_in(&format!("tests/peers/lerobot/{name}"), "recording");
+    let [folder, bucket] =
+        [lab.path("recording").display().to_string(), s3("recording")].map(|url| Store::open(&url).unwrap());
+    for file in folder.list("").unwrap() {
+        bucket.put(&file.key, folder.get(&file.key).unwrap().unwrap()).unwrap();
+    }
+    lab.ok("data import recording --out imported");
+    (s3("recording"), lab.json("data inspect imported")["fingerprint"].clone())
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
-use crate::{AWKWARD, poll, s3, synth, testbed};
+use crate::{AWKWARD, poll, s3, synth, testbed, upload_recording};
 
 const ENDED: [&str; 6] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"];
 
@@ -203,4 +203,15 @@ fn a_node_that_keeps_failing_is_left_out() {
     lab.call(&format!("scancel {}", job.id));
     job.ends("CANCELLED", 1);
     lab.assert_undisturbed("run", "");
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn an_array_imports_from_and_into_a_bucket_as_one_process_does() {
+    let (lab, data) = (Lab::empty(), s3("data"));
+    let (source, fingerprint) = upload_recording(&lab, "libsvtav1");
+    let task = format!("{LOCKSTEP} data import {source} --out {data} --parts 3");
+    lab.spawn(Command::new("sbatch").args(["--wait", "--array=0-2", "--wrap", &task])).finish().exited(0);
+    assert_eq!(lab.json(&format!("data inspect {data}"))["fingerprint"], fingerprint);
+    lab.ok(&format!("data verify {data}"));
 }

@@ -1,7 +1,9 @@
 //! All that the step loop knows of a model.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor};
-use lockstep_dataset::{HeldOutEpisode, Random, Sample};
+use lockstep_dataset::{HeldOutEpisode, LoaderConfig, Random, Sample};
 use lockstep_models::{GradientSink, Init, Parameter, Stage, Weights};
 
 use crate::video::Clip;
@@ -16,8 +18,8 @@ pub trait Family: Send + Sync {
     /// The metric keys of the columns of [`Report::losses`].
     fn loss_keys(&self) -> Vec<String>;
 
-    /// Blocks in a sample, and the width that its rows are padded to.
-    fn sample_shape(&self) -> (usize, usize);
+    /// What it needs the loader to give for these slots, from this step on, which counts from 0.
+    fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig;
 
     /// The parts of the model that have a backward pass of their own, in the order in which they run.
     fn stages(&self, compute: DType) -> Vec<Stage>;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, Share};
 use crate::fact::parameter_count;
+use crate::run::DatasetIdentity;
 use crate::{Config, Error, Hardware, Result};
 
 /// One step's values by key. A number that is not finite is null.
@@ -25,8 +26,7 @@ pub struct Job {
     pub preflight: bool,
     /// The step after which to save and stop.
     pub last_step: u64,
-    pub(crate) data: String,
-    pub(crate) fingerprint: String,
+    pub(crate) data: Vec<DatasetIdentity>,
     pub(crate) run: String,
     /// To resume from, newest first.
     pub checkpoints: Vec<Checkpoint>,
@@ -70,7 +70,7 @@ impl fmt::Display for Job {
             f,
             "training {millions:.1} M parameters{touch} on {ranks} {place} rank{plural}{spread}, batch {batch}, "
         )?;
-        write!(f, "from {data} into {run}")
+        write!(f, "from {} into {run}", DatasetIdentity::listed(data))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use lockstep_dataset::{Dataset, HeldOutEpisode, Store};
+use lockstep_dataset::{HeldOutEpisode, Mixture, Store};
 use lockstep_models::Weights;
 
 use crate::family::Family;
@@ -35,13 +35,14 @@ impl Monitor {
     /// `None` if evaluation is off, or there is nothing to evaluate on.
     pub fn new(
         config: &Config,
-        dataset: &Dataset,
+        mixture: &Mixture,
         width: usize,
         store: &Store,
         supervisor: &Arc<dyn Supervisor>,
     ) -> Result<Option<Self>> {
         let every = config.eval.video_steps;
-        let Some(&id) = dataset.held_out().first().filter(|_| every > 0) else { return Ok(None) };
+        let first = mixture.datasets().iter().find_map(|dataset| Some((dataset, *dataset.held_out().first()?)));
+        let Some((dataset, id)) = first.filter(|_| every > 0) else { return Ok(None) };
         let episode = Arc::new(dataset.held_out_episode(id, width)?);
         let (shots, queue) = mpsc::channel::<Shot>();
         let (filmed, store, supervisor) = (episode.clone(), store.clone(), supervisor.clone());

@@ -3,24 +3,23 @@
 use std::sync::Arc;
 
 use lockstep_collective::share;
-use lockstep_dataset::{Dataset, Loader, LoaderConfig, Store};
+use lockstep_dataset::{Loader, Store};
 
 use crate::checkpoint::{Progress, Saver, resume};
-use crate::error::require;
 use crate::fact::FactFamily;
 use crate::family::{Family, initial_values};
 use crate::feeder::Feeder;
 use crate::hardware::{join, preflight};
 use crate::monitor::Monitor;
+use crate::run::DatasetIdentity;
 use crate::stepper::{Step, Stepper};
 use crate::{Activity, Config, Error, Event, Job, Metrics, Result, Seat, Supervisor};
 
 /// Returns once the last step is saved, or an earlier one if the supervisor wants to stop.
 pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<()> {
-    let open = |url| Store::open(url).map(Store::known_to_answer);
-    let (config, rank, dataset, store) = (&job.config, seat.rank, Dataset::open_in(open(&job.data)?)?, open(&job.run)?);
-    require!(dataset.fingerprint() == job.fingerprint, "the dataset {} was replaced as the job started", job.data);
-    let family: Arc<dyn Family> = Arc::new(FactFamily::new(config, &dataset));
+    let (config, rank, store) = (&job.config, seat.rank, Store::open(&job.run)?.known_to_answer());
+    let mixture = DatasetIdentity::open_all(&job.data)?;
+    let family: Arc<dyn Family> = Arc::new(FactFamily::new(config));
 
     let (link, leave) = join(job, seat, &*supervisor)?;
     if job.preflight {
@@ -33,13 +32,12 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
     });
 
     let (micro, steps) = (config.batch.micro, progress.step + 1..job.last_step + 1);
-    let (mine, (blocks, width)) = (share(config.batch.micro_batches(), job.ranks(), rank), family.sample_shape());
-    let (seed, global_batch, slots) = (config.seed, config.batch.global, mine.start * micro..mine.end * micro);
-    let loading = LoaderConfig { seed, global_batch, slots, first_step: progress.step, blocks, width };
-    let feeder =
-        Feeder::start(Loader::start(&dataset, loading)?, family.clone(), steps.clone(), mine.start * micro, micro);
+    let mine = share(config.batch.micro_batches(), job.ranks(), rank);
+    let loading = family.loading(mine.start * micro..mine.end * micro, progress.step);
+    let (width, loader) = (loading.width, Loader::start(&mixture, loading)?);
+    let feeder = Feeder::start(loader, family.clone(), steps.clone(), mine.start * micro, micro);
     let mut saver = Saver::new(&store, &supervisor);
-    let monitor = if rank == 0 { Monitor::new(config, &dataset, width, &store, &supervisor)? } else { None };
+    let monitor = if rank == 0 { Monitor::new(config, &mixture, width, &store, &supervisor)? } else { None };
     if rank == 0 {
         supervisor.report(Event::Started { step: progress.step });
     }

@@ -1,37 +1,61 @@
 //! Which of a recording's cameras goes where in the tiled image.
 
-use super::meta::Info;
+use super::mapping::Doubts;
+use super::recording::{Files, Info};
 use crate::error::require;
 use crate::{Camera, Error, Result, View};
 
-/// The cameras in order of view.
-pub(super) fn choose(info: &Info, wanted: Option<&[String]>, warnings: &mut Vec<String>) -> Result<Vec<Camera>> {
-    let of_type = |dtype: &str| -> Vec<&str> {
-        let colour = info.features.iter().filter(|(_, feature)| feature.dtype == dtype && !feature.is_depth());
-        colour.map(|(name, _)| name.as_str()).collect()
-    };
-    let (videos, images) = (of_type("video"), of_type("image"));
+const NONE: &str = "none";
+
+/// The cameras in order of view. `files` is `None` if their videos are not needed.
+pub(super) fn choose(
+    info: &Info,
+    files: Option<&Files>,
+    wanted: Option<&[String]>,
+    doubts: &mut Doubts,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Camera>> {
+    let colour = info.features.iter().filter(|(_, feature)| feature.is_colour_camera());
+    let mut names: Vec<&str> = colour.map(|(name, _)| name.as_str()).collect();
     if let Some(wanted) = wanted {
-        return as_listed(wanted, &videos);
+        return as_listed(wanted, &names);
     }
-    require!(
-        images.is_empty(),
-        "the pictures of {} are inside the tables, and this version reads only videos; \
-         name the other cameras with --cameras, or use --cameras none",
-        images.join(", ")
-    );
-    by_name(videos, warnings)
+    names.retain(|name| !["tactile", "depth"].iter().any(|word| name.to_lowercase().contains(word)));
+    let is_there = |name: &&str| {
+        info.features[*name].is_in_tables() || files.is_none_or(|files| files.keys().any(|key| key.contains(name)))
+    };
+    let (present, absent): (Vec<&str>, Vec<&str>) = names.iter().copied().partition(is_there);
+    let (places, rest, is_clear) = by_name(names.clone());
+    let lacking: Vec<&str> = places.iter().flatten().copied().filter(|name| absent.contains(name)).collect();
+    // If none is there, each episode says which file it lacks.
+    if !lacking.is_empty() && !present.is_empty() {
+        let question =
+            format!("cameras: there are videos of {}, but none of {}", present.join(", "), absent.join(", "));
+        doubts.add(question, "--cameras", &listed(by_name(present).0));
+    } else if !is_clear {
+        let question = format!("cameras: the tile has a head, a left wrist and a right wrist for {}", names.join(", "));
+        doubts.add(question, "--cameras", &listed(places));
+    } else if !rest.is_empty() {
+        warnings.push(format!("the image has room for three cameras, so these are left out: {}", rest.join(", ")));
+    }
+    let placed = places.into_iter().zip(View::ALL);
+    Ok(placed.filter_map(|(name, view)| Some(Camera { name: name?.into(), view })).collect())
 }
 
-fn as_listed(wanted: &[String], videos: &[&str]) -> Result<Vec<Camera>> {
+fn listed(places: Places<'_>) -> Vec<&str> {
+    let used = places.iter().rposition(Option::is_some).unwrap_or(0) + 1;
+    places[..used].iter().map(|name| name.unwrap_or(NONE)).collect()
+}
+
+fn as_listed(wanted: &[String], names: &[&str]) -> Result<Vec<Camera>> {
     require!(wanted.len() <= View::ALL.len(), "--cameras takes at most three: head, left wrist, right wrist");
     let mut cameras: Vec<Camera> = Vec::new();
-    for (wanted, view) in wanted.iter().zip(View::ALL) {
+    for (wanted, view) in wanted.iter().zip(View::ALL).filter(|(name, _)| *name != NONE) {
         let suffix = format!(".{wanted}");
-        let found: Vec<_> = videos.iter().filter(|&name| name == wanted || name.ends_with(&suffix)).collect();
+        let found: Vec<_> = names.iter().filter(|&name| name == wanted || name.ends_with(&suffix)).collect();
         let [&name] = found[..] else {
-            let known = if videos.is_empty() { "none".into() } else { videos.join(", ") };
-            return Err(Error::Invalid(format!("--cameras {wanted} does not name one colour video; use {known}")));
+            let known = if names.is_empty() { NONE.into() } else { names.join(", ") };
+            return Err(Error::Invalid(format!("--cameras {wanted} does not name one colour camera; use {known}")));
         };
         require!(cameras.iter().all(|camera| camera.name != name), "--cameras names {name} twice");
         cameras.push(Camera { name: name.into(), view });
@@ -39,22 +63,18 @@ fn as_listed(wanted: &[String], videos: &[&str]) -> Result<Vec<Camera>> {
     Ok(cameras)
 }
 
-fn by_name(mut rest: Vec<&str>, warnings: &mut Vec<String>) -> Result<Vec<Camera>> {
-    let all = rest.join(", ");
+type Places<'a> = [Option<&'a str>; 3];
+
+/// Also returns the cameras that are left over, and whether names alone decided which.
+fn by_name(mut rest: Vec<&str>) -> (Places<'_>, Vec<&str>, bool) {
     let mut places = View::ALL.map(|view| rest.iter().position(|name| suits(name, view)).map(|at| rest.remove(at)));
     let free: Vec<_> = places.iter_mut().filter(|place| place.is_none()).collect();
-    require!(
-        free.is_empty() || rest.len() <= free.len(),
-        "cannot tell which cameras to use; give --cameras HEAD,LEFT_WRIST,RIGHT_WRIST from {all}"
-    );
-    if free.is_empty() && !rest.is_empty() {
-        warnings.push(format!("the image has room for three cameras, so these are left out: {}", rest.join(", ")));
-    }
+    let is_clear = free.is_empty() || rest.len() <= free.len();
     // The head's place is filled first, so by a camera that is not on a wrist.
     rest.sort_by_key(|name| on_wrist(&name.to_lowercase()));
+    let left_over = rest.split_off(free.len().min(rest.len()));
     free.into_iter().zip(rest).for_each(|(place, name)| *place = Some(name));
-    let placed = places.into_iter().zip(View::ALL);
-    Ok(placed.filter_map(|(name, view)| Some(Camera { name: name?.into(), view })).collect())
+    (places, left_over, is_clear)
 }
 
 fn suits(name: &str, view: View) -> bool {

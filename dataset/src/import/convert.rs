@@ -1,67 +1,99 @@
 //! From one recorded episode to 20 Hz.
 
-use std::ops::Range;
+use half::f16;
+use image::{RgbImage, imageops};
 
-use super::meta::Entry;
+use super::frames::{self, Frames, VIEW_HEIGHT, VIEW_WIDTH};
+use super::options::{FrameEncoder, Latents};
+use super::precomputed::read_latents;
+use super::recording::{Entry, Table};
 use super::source::Source;
 use crate::episode::{Episode, Series};
 use crate::error::require;
-use crate::{RATE_HZ, Result, pixels};
+use crate::{Error, Result, View, pixels};
 
-/// A view's quarter of the 160×320 tile, as width:height.
-const VIEW_SIZE: &str = "160:80";
-const HEAD_CAMERA_SIZE: &str = "640:240:force_original_aspect_ratio=decrease:force_divisible_by=2";
+const TILES_AT_ONCE: usize = 8;
 
-/// Returns the episode and what is odd about it.
-pub(super) fn convert(source: &Source, entry: &Entry, held_out: bool) -> Result<(Episode, Vec<String>)> {
-    let (mut table, fps) = (source.table(entry.id)?, source.meta.info.fps);
-    let (rows, mut warnings) = (table.rows(), Vec::from_iter(table.warning.take()));
-    if let Some(length) = entry.length.filter(|&length| length != rows) {
-        warnings.push(format!("meta/episodes.jsonl counts {length} rows, but {} has {rows}", table.key));
-    }
+type Views<'a> = Vec<(View, Box<dyn Frames + 'a>)>;
 
-    let grid = grid(rows, fps);
-    let (mut latent, mut head_camera) = (pixels::black(grid.len()), Vec::new());
-    for (index, camera) in source.cameras.iter().enumerate() {
-        let key = source.find_video(entry.id, camera)?;
-        let video = source.fetch_video(&key)?;
-        let frames = source.ffmpeg.decode(&key, video.path(), VIEW_SIZE, |frame, picture| {
-            steps_of(&grid, frame).for_each(|step| pixels::paint(latent.row_mut(step), camera.view, picture));
-            Ok(())
-        })?;
-        require_frames(&key, frames, rows)?;
-        // A recorder may stop a little late. A video that is much longer has another rate or another start.
-        require!(
-            (frames - rows) as f64 <= fps,
-            "{key} has {frames} frames for {rows} rows, too many to pair them; encode it with one frame a row"
-        );
-        if frames > rows {
-            warnings.push(format!("{key} has {frames} frames for {rows} rows, so its end is left out"));
+/// Returns the episode, under the id `id`, and what is odd about it.
+pub(super) fn convert(source: &Source, entry: &Entry, id: u64, held_out: bool) -> Result<(Episode, Vec<String>)> {
+    let table = source.table(entry)?;
+    let (grid, mut warnings) = (&table.grid, table.warnings.clone());
+    let mut film = |views: Views| {
+        let films = views.into_iter().map(|(_, frames)| frames.finish(&mut warnings)).collect::<Result<Vec<_>>>()?;
+        Ok(films.into_iter().next().unwrap_or_default())
+    };
+    let open = |cameras: usize| {
+        let open =
+            |at: usize| Ok((source.cameras[at].view, frames::open(source, entry, &table, at, held_out && at == 0)?));
+        (0..cameras.min(source.cameras.len())).map(open).collect::<Result<Views>>()
+    };
+    let (latent, head_camera) = match &source.latents {
+        Latents::Precomputed(_) => {
+            let latent = read_latents(&source.files, entry, table.rows(), grid)?;
+            let filmed =
+                open(usize::from(held_out)).and_then(|mut views| paint(&mut views, grid).and_then(|_| film(views)));
+            match filmed {
+                Err(Error::Invalid(cause)) => {
+                    warnings.push(format!("its monitoring video has no camera, as {cause}"));
+                    (latent, Vec::new())
+                }
+                filmed => (latent, filmed?),
+            }
         }
-        // Decoded apart, so that an episode's latents are the same whether or not it is held out.
-        if held_out && index == 0 {
-            source.ffmpeg.decode(&key, video.path(), HEAD_CAMERA_SIZE, |frame, picture| {
-                steps_of(&grid, frame).try_for_each(|_| pixels::jpeg(picture).map(|jpeg| head_camera.push(jpeg)))
-            })?;
+        Latents::Pixels => {
+            let mut views = open(View::ALL.len())?;
+            (paint(&mut views, grid)?, film(views)?)
         }
-    }
+        Latents::Encoded(encoder) => {
+            let mut views = open(View::ALL.len())?;
+            (encode(&mut views, grid, &**encoder)?, film(views)?)
+        }
+    };
 
     let resample = |series: &Series<f32>| series.select(grid.iter().copied());
-    let (state, action, touch) = (resample(&table.state), resample(&table.action), table.touch.as_ref().map(resample));
-    Ok((Episode { id: entry.id, task: entry.task(), state, action, touch, latent, head_camera }, warnings))
+    let (state, action) = (resample(&table.state.series), resample(&table.action.series));
+    let (touch, origin, Table { tasks, .. }) = (table.touch.as_ref().map(resample), Some(table.origin(entry)), &table);
+    let (task, later_tasks) = (tasks[0].1.clone(), tasks[1..].to_vec());
+    Ok((Episode { id, task, later_tasks, origin, state, action, touch, latent, head_camera }, warnings))
 }
 
-pub(super) fn require_frames(key: &str, frames: usize, rows: usize) -> Result<()> {
-    require!(frames >= rows, "{key} has only {frames} frames for {rows} rows; restore the whole video");
-    Ok(())
+fn paint(views: &mut Views, grid: &[usize]) -> Result<Series<f16>> {
+    let (mut latent, mut latents) = (pixels::black(1).values, pixels::black(0));
+    latents.values.reserve_exact(grid.len() * latent.len());
+    for steps in grid.chunk_by(usize::eq) {
+        for (view, frames) in views.iter_mut() {
+            pixels::paint(&mut latent, *view, frames.view(steps[0])?);
+        }
+        steps.iter().for_each(|_| latents.values.extend_from_slice(&latent));
+    }
+    Ok(latents)
 }
 
-/// The row of each 20 Hz step: the latest one at or before it. Exact for a whole fps, as the division comes last.
-fn grid(rows: usize, fps: f64) -> Vec<usize> {
-    let row_of = |step: u32| (f64::from(step) * fps / f64::from(RATE_HZ)) as usize;
-    (0..=u32::MAX).map(row_of).take_while(|&row| row < rows).collect()
-}
-
-fn steps_of(grid: &[usize], row: usize) -> Range<usize> {
-    grid.partition_point(|&other| other < row)..grid.partition_point(|&other| other <= row)
+fn encode(views: &mut Views, grid: &[usize], encoder: &dyn FrameEncoder) -> Result<Series<f16>> {
+    let mut latents = Series::new(encoder.describe().latent.iter().product());
+    // Without a camera every tile is the same.
+    let rows: Vec<&[usize]> = grid.chunk_by(|a, b| a == b || views.is_empty()).collect();
+    let mut tile = RgbImage::new(2 * VIEW_WIDTH, 2 * VIEW_HEIGHT);
+    for rows in rows.chunks(TILES_AT_ONCE) {
+        let mut tiles = Vec::new();
+        for steps in rows {
+            for (view, frames) in views.iter_mut() {
+                let (top, left) = view.corner(VIEW_HEIGHT as usize, VIEW_WIDTH as usize);
+                imageops::replace(&mut tile, frames.view(steps[0])?, left as i64, top as i64);
+            }
+            tiles.extend_from_slice(&tile);
+        }
+        let values: Vec<f16> = encoder.encode(&tiles).into_iter().map(f16::from_f32).collect();
+        require!(
+            values.iter().all(|value| value.is_finite()),
+            "the encoder gives latents that are not finite as float16 near row {}; check its weights",
+            rows[0][0]
+        );
+        for (steps, latent) in rows.iter().zip(values.chunks_exact(latents.width)) {
+            steps.iter().for_each(|_| latents.values.extend_from_slice(latent));
+        }
+    }
+    Ok(latents)
 }

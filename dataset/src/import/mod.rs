@@ -1,130 +1,134 @@
 //! Converts a LeRobot recording into a dataset.
 //!
-//! A survey reads every table and looks at every video without decoding it, so that most faults show before the long
-//! work. Then each thread converts one episode at a time. Inside this module, an [`Error::Invalid`] about an episode
-//! makes it unusable, and any other error ends the import.
+//! A probe finds the robot, and a survey finds most faults. Then each thread converts one episode at a time and leaves
+//! a receipt in the store, and the process that finds all receipts writes the manifest. Inside this module, an
+//! [`Error::Invalid`] about an episode makes it unusable, and any other error ends the import.
 
+mod base;
 mod cameras;
 mod columns;
 mod convert;
-mod ffmpeg;
-mod meta;
+mod finish;
+mod frames;
+mod job;
+mod mapping;
+mod options;
+mod precomputed;
+mod probe;
+mod receipts;
+mod recording;
 mod source;
 mod survey;
-mod table;
+mod text_cache;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-use rayon::prelude::*;
+use std::fmt;
 
 use crate::error::require;
-use crate::writer::{Notes, Writer, open_target, write_dataset};
-use crate::{ActionKind, Dataset, Error, Progress, Result, Skipped, pixels};
-use meta::Entry;
+use crate::writer::{check_stride, occupied};
+use crate::{Dataset, Error, Progress, RATE_HZ, Result, Skipped, Store, manifest};
+use job::Job;
+pub use options::{FrameEncoder, ImportOptions, Instructions, Latents, Part};
+use probe::Probe;
+use recording::Entry;
 use source::Source;
-use survey::Survey;
+use survey::{Survey, survey};
 
 /// An error names this many unusable episodes.
 const NAMED: usize = 3;
-/// Evaluation needs few episodes, and each one that is held out keeps its video.
-const MOST_HELD_OUT_BY_DEFAULT: usize = 10;
+const KEPT: &str = "the converted episodes are kept for the next try, and are no dataset yet";
 
-#[derive(Clone, Debug)]
-pub struct ImportOptions {
-    /// Keeps the last usable episodes for evaluation. By default a tenth: at most 10, and at least 1 if there are 2.
-    pub holdout: Option<usize>,
-    pub stride: usize,
-    /// Lists unusable episodes in the manifest and leaves them out, instead of failing.
-    pub skip_bad: bool,
-    /// Head, left wrist and right wrist, in that order. `None` chooses by name, and an empty list means no cameras.
-    pub cameras: Option<Vec<String>>,
-    /// By default EEF62 becomes deltas, and other actions stay as recorded.
-    pub actions: Option<ActionKind>,
-    /// By default `pixels`.
-    pub encoder: Option<String>,
-}
-
-impl Default for ImportOptions {
-    fn default() -> ImportOptions {
-        ImportOptions { holdout: None, stride: 1, skip_bad: false, cameras: None, actions: None, encoder: None }
-    }
-}
-
-/// Imports LeRobot v2.0 or v2.1 from a folder or a bucket. Progress is counted in episodes.
+/// Imports LeRobot v2.0, v2.1 or v3.0 from a folder, a bucket or `hf://`. Progress is counted in episodes.
 pub fn import(source: &str, out: &str, options: &ImportOptions, progress: Progress) -> Result<Dataset> {
-    let encoder = pixels::encoder();
-    let wanted = options.encoder.as_ref().unwrap_or(&encoder.name);
-    require!(*wanted == encoder.name, "this version has no encoder {wanted:?}; use --encoder pixels");
-    let target = open_target(out, options.stride)?;
-
-    let mut notes = Notes::default();
-    let source = Source::open(source, options.cameras.as_deref(), &mut notes.warnings)?;
-    progress(0, source.meta.episodes.len() as u64);
-    let Survey { robot, usable, skipped } = survey::survey(&source, options.actions, &mut notes.warnings)?;
-    notes.skipped = skipped;
-    let Some(robot) = robot.filter(|_| !usable.is_empty()) else {
-        return Err(unusable(&source, &notes.skipped, false));
-    };
-    if !options.skip_bad && !notes.skipped.is_empty() {
-        return Err(unusable(&source, &notes.skipped, true));
-    }
-    let count = usable.len();
-    let holdout = options.holdout.unwrap_or((count / 10).clamp(1, MOST_HELD_OUT_BY_DEFAULT).min(count - 1));
-    require!(holdout < count, "--holdout {holdout} leaves none of the {count} usable episodes to train on");
-
-    write_dataset(target, robot, encoder, options.stride, |writer| {
-        let (done, total) = (AtomicU64::new(0), count as u64);
-        let tick = || progress(done.fetch_add(1, Relaxed) + 1, total);
-        let job = Job { source: &source, writer, skip_bad: options.skip_bad, tick: &tick };
-        // A video can still fail to decode, and then the episode before it is held out in its place.
-        let (mut rest, mut lacking) = (&usable[..], holdout);
-        while lacking > 0 && lacking < rest.len() {
-            let (before, last) = rest.split_at(rest.len() - lacking);
-            lacking -= job.add_all(last, true, &mut notes)?;
-            rest = before;
-        }
-        let trained_on = if lacking == 0 { job.add_all(rest, false, &mut notes)? } else { 0 };
-        notes.skipped.sort_by_key(|skipped| skipped.episode);
-        require!(
-            trained_on > 0,
-            "with --holdout {holdout}, no episode is left to train on: {}",
-            unusable(&source, &notes.skipped, false)
-        );
-        Ok(notes)
-    })
+    let disturbed = || Error::System(format!("another import has removed some work from {out}; run this one again"));
+    import_part(source, out, options, Part::WHOLE, progress)?.ok_or_else(disturbed)
 }
 
-struct Job<'a> {
-    source: &'a Source,
-    writer: &'a Writer,
-    skip_bad: bool,
-    tick: &'a (dyn Fn() + Sync),
-}
-
-impl Job<'_> {
-    /// Converts and writes episodes in parallel. Returns how many of them were usable.
-    fn add_all(&self, entries: &[&Entry], held_out: bool, notes: &mut Notes) -> Result<usize> {
-        let outcomes: Vec<Notes> = entries.par_iter().map(|entry| self.add(entry, held_out)).collect::<Result<_>>()?;
-        let usable = outcomes.iter().filter(|outcome| outcome.skipped.is_empty()).count();
-        for outcome in outcomes {
-            notes.skipped.extend(outcome.skipped);
-            notes.warnings.extend(outcome.warnings);
-        }
-        Ok(usable)
+/// Does one share of an import. Returns the dataset if all other shares are done too.
+pub fn import_part(
+    source: &str,
+    out: &str,
+    options: &ImportOptions,
+    part: Part,
+    progress: Progress,
+) -> Result<Option<Dataset>> {
+    check_stride(options.stride)?;
+    let store = Store::open(out)?;
+    let base = options.append.then(|| Dataset::open_in(store.clone())).transpose()?;
+    let is_taken = base.is_none() && manifest::newest(&store)?.is_some();
+    // A task may be run again after the last one has finished, and a kill may come before the tidying up.
+    if is_taken && part.count == 1 && !receipts::any_left(&store)? {
+        return Err(occupied(&store));
     }
 
-    fn add(&self, entry: &Entry, held_out: bool) -> Result<Notes> {
-        let mut notes = Notes::default();
-        match or_skipped(entry, convert::convert(self.source, entry, held_out))? {
-            Ok((episode, warnings)) => {
-                notes.warnings = warnings.iter().map(|text| format!("episode {}: {text}", entry.id)).collect();
-                self.writer.add(episode, held_out)?;
+    let source = Source::open(source, options)?;
+    let probe = Probe::of(&source, options.actions)?;
+    mapping::describe(&source, &probe.robot, &source.encoder()).iter().for_each(|line| tracing::info!("{line}"));
+    let job = Job::new(&source, &probe, options, store, base)?;
+    let survey = survey(&source, &probe, part.of(&source.entries))?;
+    let is_hopeless = survey.usable.is_empty() && part.count == 1;
+    if is_hopeless || (!options.skip_bad && !survey.skipped.is_empty()) {
+        return Err(unusable(&source, &survey.skipped, !is_hopeless));
+    }
+    if is_taken {
+        return finished_by_another(&job, &survey)?.map(Some).ok_or_else(|| occupied(&job.writer.store));
+    }
+    match job.convert_all(&survey, part, progress).and_then(|()| job.finish()) {
+        Ok(Some(dataset)) => Ok(Some(dataset)),
+        // A store that has just failed would only make us wait again.
+        outcome @ Err(Error::Unavailable { .. }) => outcome,
+        outcome => match (finished_by_another(&job, &survey)?, outcome) {
+            (Some(dataset), _) => Ok(Some(dataset)),
+            (None, Err(Error::Invalid(message))) if receipts::any_left(&job.writer.store)? => {
+                Err(Error::Invalid(format!("{message}\n{KEPT}")))
             }
-            Err(skipped) if self.skip_bad => notes.skipped.push(skipped),
-            Err(skipped) => return Err(unusable(self.source, &[skipped], true)),
-        }
-        (self.tick)();
-        Ok(notes)
+            (None, outcome) => outcome,
+        },
+    }
+}
+
+/// The dataset, if another process has committed one that accounts for all surveyed episodes.
+fn finished_by_another(job: &Job, survey: &Survey) -> Result<Option<Dataset>> {
+    let (store, began_at) = (&job.writer.store, job.base.as_ref().map(|base| base.dataset.version()));
+    if manifest::newest(store)? <= began_at {
+        return Ok(None);
+    }
+    let dataset = Dataset::open_in(store.clone())?;
+    let (origins, skipped) = (base::origins(&dataset), &dataset.manifest().skipped);
+    let was_skipped = |entry| job.options.skip_bad && skipped.iter().any(|skipped| skipped.episode == job.id(entry));
+    let is_ours = base::difference(&dataset, &job.writer.robot, &job.writer.encoder).is_none()
+        && survey.usable.iter().all(|episode| origins.contains(&episode.origin) || was_skipped(episode.entry));
+    if is_ours {
+        receipts::remove_all(store);
+    }
+    Ok(is_ours.then_some(dataset))
+}
+
+/// What an import would take from a recording and find wrong with it, as far as shows without decoding.
+#[derive(Debug)]
+pub struct DryRun {
+    lines: Vec<String>,
+}
+
+pub fn dry_run(source: &str, options: &ImportOptions) -> Result<DryRun> {
+    let source = Source::open(source, options)?;
+    let probe = Probe::of(&source, options.actions)?;
+    let Survey { usable, skipped } = survey(&source, &probe, &source.entries)?;
+    require!(!usable.is_empty(), "{}", unusable(&source, &skipped, false));
+    let minutes = usable.iter().map(|episode| episode.steps as f64).sum::<f64>() / f64::from(RATE_HZ) / 60.0;
+    let mut lines = mapping::describe(&source, &probe.robot, &source.encoder());
+    let mut add = |label: &str, text: &str| lines.push(format!("{label:<12} {text}"));
+    add("usable", &format!("{} episodes, {minutes:.1} min", usable.len()));
+    skipped.iter().for_each(|Skipped { episode, reason }| add("unusable", &format!("episode {episode}: {reason}")));
+    source.warnings.iter().chain(&probe.warnings).for_each(|warning| add("warning", warning));
+    for episode in &usable {
+        episode.warnings.iter().for_each(|warning| add("warning", &format!("episode {}: {warning}", episode.entry.id)));
+    }
+    Ok(DryRun { lines })
+}
+
+impl fmt::Display for DryRun {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.lines.join("\n"))
     }
 }
 
@@ -137,13 +141,13 @@ fn or_skipped<T>(entry: &Entry, outcome: Result<T>) -> Result<std::result::Resul
 }
 
 fn unusable(source: &Source, skipped: &[Skipped], could_skip: bool) -> Error {
-    let (url, total) = (source.store.url(""), source.meta.episodes.len());
+    let (url, total) = (source.url(), source.entries.len());
     let mut message = format!("cannot use {} of the {total} episodes of {url}:", skipped.len());
     for Skipped { episode, reason } in skipped.iter().take(NAMED) {
         message += &format!("\n  episode {episode}: {reason}");
     }
     if skipped.len() > NAMED {
-        message += &format!("\n  and {} more", skipped.len() - NAMED);
+        message += &format!("\n  and {} more, which --dry-run lists", skipped.len() - NAMED);
     }
     if could_skip {
         message += "\n--skip-bad leaves out unusable episodes and lists them";

@@ -13,7 +13,7 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ClientOptions, ObjectStore, RetryConfig};
 use url::Url;
 
-use super::{Connection, Place};
+use super::{Connection, Place, hub};
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -23,21 +23,36 @@ type Parts = (Box<dyn ObjectStore>, Path, Place);
 const PATIENCE_VARIABLE: &str = "LOCKSTEP_STORE_PATIENCE";
 const DEFAULT_PATIENCE_SECONDS: u64 = 600;
 
-pub(super) fn connect(url: &str, variables: &Variables) -> Result<Connection> {
+/// `or_hub` admits `hf://`, which can only be read.
+pub(super) fn connect(url: &str, variables: &Variables, or_hub: bool) -> Result<Connection> {
     require!(!url.is_empty(), "the location is empty; give a path, or an s3://, gs:// or az:// URL");
-    if let Some((scheme @ ("s3" | "gs" | "az"), rest)) = url.split_once(':') {
+    if let Some((scheme @ ("s3" | "gs" | "az" | "hf"), rest)) = url.split_once(':') {
         require!(rest.starts_with("//"), "a bucket's URL begins with {scheme}://, with two slashes");
     }
-    let (objects, prefix, place) = match url.split_once("://") {
-        None => folder(url.as_ref())?,
-        Some(("file", path)) if path.starts_with('/') => folder(path.as_ref())?,
-        Some((scheme, rest)) => bucket(scheme, rest, variables)?,
+    let ((objects, prefix, place), tree) = match url.split_once("://") {
+        None => (folder(url.as_ref())?, None),
+        Some(("file", path)) if path.starts_with('/') => (folder(path.as_ref())?, None),
+        Some(("hf", rest)) => {
+            require!(or_hub, "hf:// can only be the source of `lockstep data import`; give a path or a bucket here");
+            let (objects, prefix, place, tree) = hub::connect(rest, variables)?;
+            ((objects, prefix, place), Some(tree))
+        }
+        Some((scheme, rest)) => (bucket(scheme, rest, variables)?, None),
     };
     let seconds = variables.get(PATIENCE_VARIABLE).map_or(Ok(DEFAULT_PATIENCE_SECONDS), |text| text.parse());
     let seconds = seconds.map_err(|_| Error::Invalid(format!("{PATIENCE_VARIABLE} must be whole seconds")))?;
     // Whoever asks for patience vouches for the endpoint.
     let answered = variables.contains_key(PATIENCE_VARIABLE).into();
-    Ok(Connection { objects, prefix, place, patience: Duration::from_secs(seconds), answered })
+    Ok(Connection { objects, prefix, place, tree, patience: Duration::from_secs(seconds), answered })
+}
+
+pub(super) fn client_options() -> ClientOptions {
+    ClientOptions::new().with_timeout(Duration::from_secs(900)).with_read_timeout(Duration::from_secs(60))
+}
+
+/// The library only smooths over blips. Outages are ridden out one level up, which knows if the store ever answered.
+pub(super) fn quick_retries() -> RetryConfig {
+    RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(4), ..RetryConfig::default() }
 }
 
 fn folder(path: &std::path::Path) -> Result<Parts> {
@@ -75,9 +90,7 @@ fn bucket(scheme: &str, rest: &str, variables: &Variables) -> Result<Parts> {
     let prefix = Path::parse(prefix).map_err(|_| Error::Invalid(format!("{url} has an empty, `.` or `..` part")))?;
     let unusable = |error| Error::Invalid(format!("cannot set up {url}: {}", super::retry::root_cause(&error)));
 
-    let client = ClientOptions::new().with_timeout(Duration::from_secs(900)).with_read_timeout(Duration::from_secs(60));
-    // The library only smooths over blips. Outages are ridden out one level up, which knows if the store ever answered.
-    let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(4), ..RetryConfig::default() };
+    let (client, retry) = (client_options(), quick_retries());
     let (objects, endpoint, credentials): (Box<dyn ObjectStore>, _, _) = match scheme {
         "s3" => {
             let builder = AmazonS3Builder::new().with_client_options(client).with_retry(retry);

@@ -1,6 +1,7 @@
 //! Objects under one prefix of a folder or a bucket.
 
 mod connect;
+mod hub;
 mod retry;
 
 use std::ops::Range;
@@ -31,6 +32,7 @@ struct Connection {
     objects: Box<dyn ObjectStore>,
     prefix: Path,
     place: Place,
+    tree: Option<hub::Tree>,
     /// How long a store that has answered before may fail.
     patience: Duration,
     answered: AtomicBool,
@@ -57,18 +59,24 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
     RUNTIME.as_ref().map_err(|error| Error::System(format!("cannot start the storage threads: {error}")))
 }
 
+fn environment() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+}
+
 impl Store {
     /// Opens a path or a URL, set up by the provider's environment variables. Creates and contacts nothing.
     pub fn open(url: &str) -> Result<Store> {
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        };
-        Store::with_variables(url, std::env::vars_os().filter_map(text))
+        Store::with_variables(url, environment())
+    }
+
+    /// Like [`Store::open`], but also for `hf://`, which can only be read.
+    pub(crate) fn open_source(url: &str) -> Result<Store> {
+        Ok(Store(Arc::new(connect::connect(url, &environment().collect(), true)?)))
     }
 
     /// Like [`Store::open`], with these variables in place of the environment's.
     pub fn with_variables(url: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Store> {
-        Ok(Store(Arc::new(connect::connect(url, &variables.into_iter().collect())?)))
+        Ok(Store(Arc::new(connect::connect(url, &variables.into_iter().collect(), false)?)))
     }
 
     /// For a store that another process has reached: silence is an outage to wait out, not a wrong endpoint.
@@ -186,15 +194,20 @@ impl Store {
     /// Every object below a folder, at any depth, sorted by key. `prefix` matches whole parts of a key.
     pub fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         let path = self.path(prefix)?;
-        let list = || self.0.objects.list(Some(&path)).try_collect::<Vec<_>>();
-        let listing = runtime()?.block_on(self.retry("list", prefix, list))?;
-        let relative = |object: object_store::ObjectMeta| {
-            let key: Path = object.location.prefix_match(&self.0.prefix)?.collect();
-            Some(Object { key: key.into(), size: object.size })
+        let mut objects = match &self.0.tree {
+            Some(tree) => runtime()?.block_on(self.list_tree(tree, prefix))?,
+            None => {
+                let list = || self.0.objects.list(Some(&path)).try_collect::<Vec<_>>();
+                let listing = runtime()?.block_on(self.retry("list", prefix, list))?;
+                listing.into_iter().filter_map(|object| self.object(&object.location, object.size)).collect()
+            }
         };
-        let mut objects: Vec<Object> = listing.into_iter().filter_map(relative).collect();
         objects.sort();
         Ok(objects)
+    }
+
+    fn object(&self, location: &Path, size: u64) -> Option<Object> {
+        Some(Object { key: location.prefix_match(&self.0.prefix)?.collect::<Path>().into(), size })
     }
 
     /// Deleting an absent object succeeds.

@@ -11,12 +11,12 @@ mod scene;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rayon::prelude::*;
-
 use crate::episode::{Episode, Series};
 use crate::error::require;
-use crate::writer::{MAX_EPISODES, Notes, open_target, write_dataset};
-use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, View, eef62, pixels};
+use crate::tally::Tally;
+use crate::workers::{in_parallel, workers};
+use crate::writer::{MAX_EPISODES, Writer, check_stride, occupied};
+use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, Store, View, eef62, manifest, pixels};
 use render::render;
 use scene::{Scene, TOUCH};
 
@@ -24,6 +24,8 @@ const TASK: &str = "Carry the pot to the mat with both hands.";
 /// The expert needs 6 to 8 s.
 const MAX_FRAMES: usize = 200;
 const HEAD_CAMERA_HEIGHT: usize = 240;
+/// Between two merges of their statistics, which wait in memory until then.
+const EPISODES_FOR_A_WORKER: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct SynthOptions {
@@ -41,17 +43,27 @@ pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Da
     let holdout = holdout.unwrap_or((episodes / 10).max(1).min(episodes - 1));
     require!(holdout < episodes, "--holdout {holdout} leaves none of the {episodes} episodes to train on");
 
-    write_dataset(open_target(out, stride)?, robot(), pixels::encoder(), stride, |writer| {
-        let done = AtomicU64::new(0);
-        // Held-out episodes take longest, so they go first.
-        (0..episodes).rev().par_bridge().try_for_each(|id| {
-            let held_out = id >= episodes - holdout;
-            writer.add(demonstrate(seed, id as u64, held_out)?, held_out)?;
-            progress(done.fetch_add(1, Relaxed) + 1, episodes as u64);
-            Ok(())
-        })?;
-        Ok(Notes::default())
-    })
+    check_stride(stride)?;
+    let writer = Writer::new(Store::open(out)?, robot(), pixels::encoder(), stride)?;
+    if manifest::newest(&writer.store)?.is_some() {
+        return Err(occupied(&writer.store));
+    }
+    let (done, mut shards, mut tally) = (AtomicU64::new(0), Vec::new(), Tally::default());
+    let write = |&id: &usize| {
+        let held_out = id >= episodes - holdout;
+        let episode = demonstrate(seed, id as u64, held_out)?;
+        let tally = (!held_out).then(|| Tally::of(&writer.robot, &episode));
+        let shard = writer.write(episode, held_out)?;
+        progress(done.fetch_add(1, Relaxed) + 1, episodes as u64);
+        Ok((shard, tally))
+    };
+    for ids in Vec::from_iter(0..episodes).chunks(EPISODES_FOR_A_WORKER * workers()) {
+        for (shard, of_episode) in in_parallel(ids, write)? {
+            of_episode.iter().for_each(|of_episode| tally.merge(of_episode));
+            shards.push(shard);
+        }
+    }
+    writer.commit(writer.manifest(shards, &tally)?, 1)
 }
 
 fn robot() -> Robot {
@@ -88,5 +100,6 @@ fn demonstrate(seed: u64, id: u64, with_head_camera: bool) -> Result<Episode> {
         actions.values.extend(action);
         scene.step(&action);
     }
-    Ok(Episode { id, task: TASK.into(), state: states, action: actions, touch: Some(touch), latent, head_camera })
+    let (task, later_tasks, touch) = (TASK.into(), Vec::new(), Some(touch));
+    Ok(Episode { id, task, later_tasks, origin: None, state: states, action: actions, touch, latent, head_camera })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::{Float32Array, Int64Array, StringArray};
-use lockstep_dataset::{ActionKind, ImportOptions, import};
+use lockstep_dataset::{ActionKind, ImportOptions, Instructions, Latents, import};
 use serde_json::json;
 
 use crate::recording::{ACTION, Recording, STATE, lists};
@@ -79,16 +79,21 @@ fn no_changed_byte_of_a_table_causes_a_panic() {
 
 #[test]
 fn bad_metadata_is_refused() {
-    let faults: [(&str, Fault); 13] = [
+    let faults: [(&str, Fault); 16] = [
         ("root folder of a LeRobot recording", |r| fs::remove_file(r.path("meta/info.json")).unwrap()),
         ("info.json: EOF", |r| cut_in_half(&r.path("meta/info.json"))),
         ("git lfs pull", |r| r.write("meta/info.json", LFS_POINTER)),
-        ("only v2.0 and v2.1", |r| r.edit_info(|info| info["codebase_version"] = json!("v3.0"))),
+        ("only v2.0, v2.1 and v3.0", |r| r.edit_info(|info| info["codebase_version"] = json!("v1.6"))),
         ("fps of 0", |r| r.edit_info(|info| info["fps"] = json!(0))),
         ("chunks_size of 0", |r| r.edit_info(|info| info["chunks_size"] = json!(0))),
         ("leads outside", |r| r.edit_info(|info| info["data_path"] = json!("../{episode_index}.parquet"))),
         ("lists qpos", |r| r.edit_info(|info| info["features"] = json!({"qpos": {"dtype": "float32"}}))),
-        ("inside the tables", |r| r.declare_camera("top", json!({"dtype": "image"}))),
+        ("no column observation.images.top", |r| r.declare_camera("top", json!({"dtype": "image"}))),
+        ("leads outside", |r| r.edit_info(|info| info["video_path"] = json!("/etc/{video_key}"))),
+        ("leads outside", |r| r.declare_camera("x/../../y", json!({"dtype": "video"}))),
+        ("two texts for task 0", |r| {
+            r.write("meta/tasks.jsonl", "{\"task_index\": 0, \"task\": \"a\"}\n{\"task_index\": 0, \"task\": \"b\"}")
+        }),
         ("episodes.jsonl is missing", |r| fs::remove_file(r.path("meta/episodes.jsonl")).unwrap()),
         ("lists 0 episodes", |r| r.write("meta/episodes.jsonl", "")),
         ("line 2", |r| r.write("meta/episodes.jsonl", "{\"episode_index\": 0}\n{\"episode_index\": -1}\n")),
@@ -109,7 +114,11 @@ fn bad_options_are_refused() {
     for (options, cause) in [
         (holding_out(1), "leaves none of the 1 usable"),
         (ImportOptions { stride: 0, ..plain() }, "--stride is 0"),
-        (ImportOptions { encoder: Some("wan2.2:vae.pth".into()), ..plain() }, "use --encoder pixels"),
+        (ImportOptions { latents: Some(Latents::Precomputed(None)), ..plain() }, "episode_000000.npy is missing"),
+        (ImportOptions { instructions: Some(Instructions::Precomputed), ..plain() }, "give --text-encoder"),
+        (ImportOptions { state_columns: Some(vec!["pose".into()]), ..plain() }, "lists action, observation.state"),
+        (ImportOptions { action_columns: Some(vec![ACTION.into(); 2]), ..plain() }, "names action twice"),
+        (ImportOptions { touch_column: Some(STATE.into()), ..plain() }, "as [fingers, channels]"),
         (ImportOptions { cameras: Some(vec!["top".into()]), ..plain() }, "--cameras top"),
         (ImportOptions { actions: Some(ActionKind::Delta), ..plain() }, "has 3 columns and action has 4"),
         (ImportOptions { actions: Some(ActionKind::Eef62), ..plain() }, "EEF62 has 62 columns"),

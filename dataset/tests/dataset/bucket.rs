@@ -28,32 +28,38 @@ struct State {
 }
 
 pub struct Bucket {
-    endpoint: String,
+    pub endpoint: String,
     state: Arc<Mutex<State>>,
 }
 
-struct Request {
+pub struct Request {
     method: String,
-    url: url::Url,
-    headers: HashMap<String, String>,
+    pub url: url::Url,
+    pub headers: HashMap<String, String>,
     body: Vec<u8>,
 }
 
-struct Reply {
-    status: u16,
-    headers: String,
-    body: Vec<u8>,
+pub struct Reply {
+    pub status: u16,
+    pub headers: String,
+    pub body: Vec<u8>,
 }
+
+type Answer = fn(&Request, &Path) -> Reply;
 
 impl Bucket {
     pub fn serving(folder: &Path) -> Bucket {
+        Bucket::answering(folder, answer)
+    }
+
+    pub fn answering(folder: &Path, answer: Answer) -> Bucket {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let bucket = Bucket { endpoint: format!("http://{}", listener.local_addr().unwrap()), state: Arc::default() };
         let (state, folder) = (bucket.state.clone(), folder.to_owned());
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let (state, folder) = (state.clone(), folder.clone());
-                std::thread::spawn(move || serve(stream, &folder, &state).ok());
+                std::thread::spawn(move || serve(stream, &folder, &state, answer).ok());
             }
         });
         bucket
@@ -87,7 +93,7 @@ impl Bucket {
     }
 }
 
-fn serve(mut stream: TcpStream, folder: &Path, state: &Mutex<State>) -> io::Result<()> {
+fn serve(mut stream: TcpStream, folder: &Path, state: &Mutex<State>, answer: Answer) -> io::Result<()> {
     let request = read_request(&stream)?;
     let mishap = {
         let mut state = state.lock().unwrap();
@@ -128,6 +134,13 @@ fn answer(request: &Request, folder: &Path) -> Reply {
     if query.contains_key("list-type") {
         return ok(listing(folder, query.get("prefix").map_or("", |prefix| prefix)).into());
     }
+    if query.contains_key("delete") {
+        let keys = String::from_utf8_lossy(&request.body).into_owned();
+        let keys = keys.split("<Key>").filter_map(|rest| Some(rest.split_once("</Key>")?.0));
+        let deleted =
+            keys.map(|key| (fs::remove_file(folder.join(key)), format!("<Deleted><Key>{key}</Key></Deleted>")).1);
+        return ok(format!("<DeleteResult>{}</DeleteResult>", deleted.collect::<String>()).into());
+    }
     if request.method == "PUT" {
         if request.headers.contains_key("if-none-match") && path.exists() {
             return failure(412, "PreconditionFailed");
@@ -135,8 +148,14 @@ fn answer(request: &Request, folder: &Path) -> Reply {
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, &request.body)).unwrap();
         return ok(Vec::new());
     }
+    read(request, &path)
+}
+
+pub fn read(request: &Request, path: &Path) -> Reply {
     let Ok(bytes) = fs::read(path) else { return failure(404, "NoSuchKey") };
-    let Some(range) = request.headers.get("range") else { return ok(bytes) };
+    let Some(range) = request.headers.get("range") else {
+        return Reply { status: 200, headers: "".into(), body: bytes };
+    };
     let ends: Vec<usize> = range["bytes=".len()..].split('-').map(|end| end.parse().unwrap()).collect();
     if ends[0] >= bytes.len() {
         return failure(416, "InvalidRange");
@@ -155,7 +174,7 @@ fn listing(folder: &Path, prefix: &str) -> String {
     xml + "</ListBucketResult>"
 }
 
-fn failure(status: u16, code: &str) -> Reply {
+pub fn failure(status: u16, code: &str) -> Reply {
     let body = format!("<Error><Code>{code}</Code><Message>dummy-secret</Message></Error>");
     Reply { status, headers: String::new(), body: body.into() }
 }

@@ -1,15 +1,15 @@
 //! Import of sound recordings, quirks included. Cameras are in `video`.
 
 use std::fs;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use arrow_array::Float64Array;
 use arrow_schema::DataType;
 use lockstep_dataset::{ActionKind, ImportOptions, Touch, import};
-use serde_json::json;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use serde_json::{Value, json};
 
 use crate::blocks::blocks;
-use crate::recording::{ACTION, Recording, STATE, action, lists, pose, state};
+use crate::recording::{ACTION, Recording, STATE, action, integers, lists, pose, state, write_compressed};
 use crate::{Made, assert_close, assert_refused, assert_says, holding_out, text};
 
 fn fingerprint(recording: &Recording) -> String {
@@ -151,14 +151,71 @@ fn quirks_give_the_same_dataset() {
 }
 
 #[test]
-fn rows_count_for_more_than_clocks_and_metadata() {
-    let recording = Recording::new(20.0, &[20]);
-    let times = (0..20).map(|row| 0.06 + f64::from(row) / 20.0 + if row > 9 { 0.3 } else { 0.0 });
-    recording.set_columns(0, vec![("timestamp", Arc::new(Float64Array::from_iter_values(times)))]);
-    recording.write("meta/episodes.jsonl", r#"{"episode_index": 0, "length": 25}"#);
-    recording.edit_info(|info| info["total_episodes"] = json!(3));
+fn every_compression_of_parquet_gives_the_same_dataset() {
+    let recording = Recording::new(30.0, &[20]);
+    let clean = fingerprint(&recording);
+    let reader = ParquetRecordBatchReaderBuilder::try_new(fs::File::open(recording.table(0)).unwrap()).unwrap();
+    let batch = reader.build().unwrap().next().unwrap().unwrap();
+    for compression in ["snappy", "gzip(6)", "lz4", "lz4_raw", "brotli(1)", "zstd(3)"] {
+        write_compressed(&recording.table(0), batch.clone(), compression.parse().unwrap());
+        assert_eq!(fingerprint(&recording), clean, "{compression}");
+    }
+}
+
+#[test]
+fn metadata_as_editors_save_it_gives_the_same_dataset() {
+    let pretty = |text: &str| {
+        let values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+        values.map(|value| format!("{:#}\n", value.unwrap())).collect::<String>()
+    };
+    let edits: [&dyn Fn(&str) -> String; 7] = [
+        &|text| format!("\u{feff}{text}"),
+        &|text| pretty(text).replace('\n', "\r\n"),
+        &|text| pretty(text).replace("  ", "\t"),
+        &|text| text.replace('\n', "  \n\n"),
+        &|text| text.trim_end().into(),
+        &|text| text.lines().rev().collect::<Vec<_>>().join("\n"),
+        &|text| text.replace("30.0", "30").replace(":20", ":20.0").replace('é', "\\u00e9"),
+    ];
+    let edited = |edit: &dyn Fn(&str) -> String| {
+        let recording = Recording::new(30.0, &[20, 20]);
+        recording.write(
+            "meta/tasks.jsonl",
+            "{\"task_index\": 0, \"task\": \"Wave.\"}\n{\"task_index\": 1, \"task\": \"Café\"}\n",
+        );
+        recording.set_columns(1, vec![("task_index", integers([1; 20]))]);
+        for key in ["meta/info.json", "meta/episodes.jsonl", "meta/tasks.jsonl"] {
+            recording.write(key, edit(&fs::read_to_string(recording.path(key)).unwrap()));
+        }
+        recording.write("data/chunk-000/._episode_000000.parquet", "what macOS leaves");
+        let made = recording.import(&holding_out(0)).unwrap();
+        assert_eq!(made.dataset.tasks(), ["Café", "Wave."]);
+        made.dataset.fingerprint().to_string()
+    };
+    let clean = edited(&|text| text.into());
+    edits.into_iter().enumerate().for_each(|(index, edit)| assert_eq!(edited(edit), clean, "edit {index}"));
+}
+
+#[test]
+fn rows_count_for_more_than_metadata() {
+    let recording = Recording::new(20.0, &[20, 20]);
+    recording.write("meta/episodes.jsonl", r#"{"episode_index": 0, "length": 25, "unknown": null}"#);
+    recording.edit_info(|info| {
+        (info["total_episodes"], info["total_frames"]) = (json!(3), json!(99));
+        (info["splits"], info["note"]) = (json!({"train": "0:57639"}), json!({"from": "/elsewhere"}));
+    });
     let made = recording.import(&holding_out(0)).unwrap();
     assert!(blocks(&made).values().map(|block| block.state[0] as usize).eq(0..20));
-    let parts = ["steps of up to 0.350 s", "counts 25 rows", "counts 3 episodes", "constant state columns"];
-    assert_says(&made.dataset.summary().to_string(), &parts);
+    let parts =
+        ["counts 25 rows", "counts 3 episodes", "counts 99 frames", "0:57639", "such as data/chunk-000/episode_000001"];
+    assert_says(&made.warnings(), &parts);
+}
+
+#[test]
+fn quantiles_are_computed_whatever_the_recording_says() {
+    let recording = Recording::new(20.0, &[101]);
+    recording.write("meta/stats.json", json!({STATE: {"q01": [7, 7, 7], "q99": [8, 8, 8]}}).to_string());
+    let made = recording.import(&holding_out(0)).unwrap();
+    let quantiles = &made.dataset.statistics().state;
+    assert_eq!((&quantiles.q01[..], &quantiles.q99[..]), (&[1.0, 0.0, 0.0][..], &[99.0, 0.0, 6.0][..]));
 }

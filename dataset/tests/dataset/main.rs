@@ -1,16 +1,26 @@
 //! The crate through its public interface, on folders and a loopback server that the tests make.
 
+mod append;
 mod bad_recordings;
 mod blocks;
 mod bucket;
 mod damage;
+mod division;
+mod encoders;
 mod format;
+mod hub;
 mod import;
+mod inspect;
 mod loader;
+mod mapping;
+mod mixture;
 mod order;
+mod precomputed;
 mod real_data;
 mod recording;
+mod shared_files;
 mod store;
+mod time;
 mod transforms;
 mod video;
 
@@ -19,7 +29,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use lockstep_dataset::{Dataset, Error, ImportOptions, Loader, LoaderConfig, Result, Sample};
+use lockstep_dataset::{Dataset, Error, ImportOptions, Loader, LoaderConfig, Mixture, Result, Sample};
 use tempfile::TempDir;
 
 /// A dataset in a folder that goes when this does.
@@ -33,9 +43,10 @@ impl Made {
     fn by(write: impl FnOnce(&str) -> Result<Dataset>) -> Result<Made> {
         let folder = tempfile::tempdir().unwrap();
         let outcome = write(text(folder.path()));
-        if outcome.is_err() {
+        if let Err(error) = &outcome {
             let left = lockstep_dataset::Store::open(text(folder.path())).unwrap().list("").unwrap();
-            assert_eq!(left, [], "a failure left files behind");
+            assert!(left.is_empty() || error.to_string().contains("are kept"), "{error} left {left:?} behind");
+            assert_refused(Dataset::open(text(folder.path())), &["there is no dataset"]);
         }
         Ok(Made { dataset: outcome?, folder })
     }
@@ -52,6 +63,14 @@ impl Made {
         paths
     }
 
+    fn url(&self) -> &str {
+        text(self.folder.path())
+    }
+
+    fn warnings(&self) -> String {
+        self.dataset.summary().warnings.join("\n")
+    }
+
     fn skipped(&self) -> Vec<u64> {
         self.dataset.summary().skipped.iter().map(|skipped| skipped.episode).collect()
     }
@@ -66,11 +85,11 @@ fn holding_out(episodes: usize) -> ImportOptions {
 }
 
 fn one_rank(global_batch: usize) -> LoaderConfig {
-    LoaderConfig { seed: 7, global_batch, slots: 0..global_batch, first_step: 0, blocks: 4, width: 64 }
+    LoaderConfig { seed: 7, global_batch, slots: 0..global_batch, first_step: 0, blocks: 4, width: 64, text: false }
 }
 
-fn batches(dataset: &Dataset, config: LoaderConfig, steps: usize) -> Result<Vec<Vec<Sample>>> {
-    let mut loader = Loader::start(dataset, config)?;
+fn batches(data: impl Into<Mixture>, config: LoaderConfig, steps: usize) -> Result<Vec<Vec<Sample>>> {
+    let mut loader = Loader::start(data, config)?;
     (0..steps).map(|_| loader.next_batch()).collect()
 }
 

@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::PathBuf;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -10,6 +11,8 @@ use arrow_array::types::Float32Type;
 use arrow_array::{ArrayRef, Float32Array, Int64Array, ListArray, RecordBatch};
 use lockstep_dataset::{ImportOptions, Result};
 use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,8 +25,8 @@ pub type Columns = Vec<(&'static str, ArrayRef)>;
 
 pub struct Recording {
     pub folder: TempDir,
-    fps: f64,
-    lengths: Vec<usize>,
+    pub fps: f64,
+    pub lengths: Vec<usize>,
 }
 
 pub fn state(episode: usize, row: usize) -> Vec<f32> {
@@ -52,6 +55,23 @@ pub fn lists(rows: impl Iterator<Item = Vec<f32>>) -> ArrayRef {
     Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(rows.map(|row| Some(row.into_iter().map(Some)))))
 }
 
+/// In row groups that end in the middle of episodes.
+pub fn write_parquet(path: &Path, columns: Vec<(impl AsRef<str>, ArrayRef)>) {
+    write_compressed(path, RecordBatch::try_from_iter(columns).unwrap(), Compression::UNCOMPRESSED);
+}
+
+pub fn write_compressed(path: &Path, batch: RecordBatch, compression: Compression) {
+    let properties = WriterProperties::builder().set_compression(compression).set_max_row_group_row_count(Some(37));
+    let file = fs::File::create(path).unwrap();
+    let mut writer = ArrowWriter::try_new(file, batch.schema(), Some(properties.build())).unwrap();
+    writer.write(&batch).unwrap();
+    writer.close().unwrap();
+}
+
+pub fn integers(values: impl IntoIterator<Item = usize>) -> ArrayRef {
+    Arc::new(Int64Array::from_iter_values(values.into_iter().map(|value| value as i64)))
+}
+
 pub fn has_ffmpeg() -> bool {
     let found = Command::new("ffmpeg").arg("-version").output().is_ok();
     if !found {
@@ -73,8 +93,7 @@ impl Recording {
             "features": {STATE: feature, ACTION: feature},
         });
         recording.write("meta/info.json", info.to_string());
-        let line = |(id, length)| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": length}));
-        recording.write("meta/episodes.jsonl", lengths.iter().enumerate().map(line).collect::<String>());
+        recording.list_episodes(0..lengths.len());
         (0..lengths.len()).for_each(|episode| recording.set_columns(episode, Vec::new()));
         recording
     }
@@ -156,18 +175,31 @@ impl Recording {
     }
 
     pub fn write_table(&self, episode: usize, columns: Columns) {
-        let (batch, file) = (RecordBatch::try_from_iter(columns).unwrap(), fs::File::create(self.table(episode)));
-        let mut writer = ArrowWriter::try_new(file.unwrap(), batch.schema(), None).unwrap();
-        writer.write(&batch).unwrap();
-        writer.close().unwrap();
+        write_parquet(&self.table(episode), columns);
+    }
+
+    pub fn set_times(&self, episode: usize, time_of: impl Fn(f64) -> f64) {
+        let times = (0..self.lengths[episode]).map(|row| time_of(row as f64) as f32);
+        self.set_columns(episode, vec![("timestamp", Arc::new(Float32Array::from_iter_values(times)))]);
+    }
+
+    /// Lists only these episodes, as a recording does while it grows.
+    pub fn list_episodes(&self, episodes: Range<usize>) {
+        let line =
+            |id: usize| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": self.lengths[id]}));
+        self.write("meta/episodes.jsonl", episodes.map(line).collect::<String>());
     }
 
     /// Frames of one colour each, with B-frames, so that they are not stored in the order in which they are shown.
     pub fn write_video(&self, camera: &str, episode: usize, colours: impl Iterator<Item = [u8; 3]>, options: &[&str]) {
+        self.encode(&self.video(camera, episode), colours, options);
+    }
+
+    pub fn encode(&self, path: &Path, colours: impl Iterator<Item = [u8; 3]>, options: &[&str]) {
         let input = format!("-v error -y -f rawvideo -pix_fmt rgb24 -s 64x48 -r {} -i -", self.fps);
         let mut command = Command::new("ffmpeg");
         command.args(input.split(' ')).args("-c:v mpeg4 -q:v 1 -bf 2".split(' ')).args(options);
-        let mut child = command.arg(self.video(camera, episode)).stdin(Stdio::piped()).spawn().unwrap();
+        let mut child = command.arg(path).stdin(Stdio::piped()).spawn().unwrap();
         let pixels: Vec<u8> = colours.flat_map(|colour| colour.repeat(64 * 48)).collect();
         child.stdin.take().unwrap().write_all(&pixels).unwrap();
         assert!(child.wait().unwrap().success());

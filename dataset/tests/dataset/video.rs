@@ -1,22 +1,26 @@
-//! Import of cameras. All but the last test need ffmpeg.
+//! Import of cameras.
 
 use std::fs;
+use std::io::Cursor;
+use std::sync::Arc;
 
+use arrow_array::{BinaryArray, StringArray, StructArray};
+use image::{ImageFormat, RgbImage};
 use lockstep_dataset::{Dataset, ImportOptions, Store, View, import};
 use serde_json::json;
 
 use crate::bad_recordings::{Fault, LFS_POINTER, assert_last_is_unusable, cut_in_half};
 use crate::blocks::blocks;
 use crate::bucket::Bucket;
-use crate::recording::{Recording, colour, has_ffmpeg};
+use crate::recording::{Columns, Recording, colour, has_ffmpeg};
 use crate::{Made, assert_close, assert_refused, assert_says, holding_out, is_child, run_as_child};
 
 #[track_caller]
-fn assert_shows(pixel: [f32; 3], camera: usize, frame: usize) {
+pub fn assert_shows(pixel: [f32; 3], camera: usize, frame: usize) {
     assert_close(&pixel, &colour(camera, frame).map(f32::from), 8.0);
 }
 
-fn with_cameras(cameras: &[&str]) -> ImportOptions {
+pub fn with_cameras(cameras: &[&str]) -> ImportOptions {
     ImportOptions { cameras: Some(cameras.iter().map(|name| name.to_string()).collect()), ..holding_out(0) }
 }
 
@@ -72,6 +76,8 @@ fn cameras_are_placed_by_name_or_as_listed() {
     assert_eq!(views(&made), [("side", View::Head), ("hand_eye", View::LeftWrist)]);
     let made = recording.import(&with_cameras(&["observation.images.hand_eye", "side"])).unwrap();
     assert_eq!(views(&made), [("hand_eye", View::Head), ("side", View::LeftWrist)]);
+    let made = recording.import(&with_cameras(&["side", "none", "hand_eye"])).unwrap();
+    assert_eq!(views(&made), [("side", View::Head), ("hand_eye", View::RightWrist)]);
     assert_refused(recording.import(&with_cameras(&["sid"])), &["--cameras sid", "observation.images.side"]);
     assert_refused(recording.import(&with_cameras(&["side", "side"])), &["twice"]);
     assert_refused(recording.import(&with_cameras(&["side"; 4])), &["at most three"]);
@@ -80,11 +86,11 @@ fn cameras_are_placed_by_name_or_as_listed() {
     assert_refused(recording.import(&holding_out(0)), &["cannot tell which", "observation.images.hand_eye"]);
     let made = recording.with_cameras(&["cam_high"]).import(&holding_out(0)).unwrap();
     assert_eq!(views(&made), ["cam_high", "left_wrist", "right_wrist"].into_iter().zip(View::ALL).collect::<Vec<_>>());
-    assert_says(&made.dataset.summary().warnings[0], &["left out", "hand_eye", "side"]);
+    assert_says(&made.warnings(), &["left out", "hand_eye", "side"]);
 }
 
 /// Overwrites the later frames and spares the index, so that only decoding finds the fault.
-fn spoil_frames(recording: &Recording, episode: usize) {
+pub fn spoil_frames(recording: &Recording, episode: usize) {
     let mut bytes = fs::read(recording.video("top", episode)).unwrap();
     let [frames, index] = [b"mdat", b"moov"].map(|name| bytes.windows(4).position(|word| word == name).unwrap());
     bytes[(frames + index) / 2..index - 4].fill(0x55);
@@ -116,7 +122,7 @@ fn a_bad_video_is_named_or_skipped() {
 }
 
 #[test]
-fn a_late_failure_takes_back_what_was_written() {
+fn a_late_failure_leaves_no_dataset() {
     if !has_ffmpeg() {
         return;
     }
@@ -135,8 +141,70 @@ fn a_video_that_ends_a_little_late_gets_a_warning() {
     let recording = Recording::new(20.0, &[10]).with_cameras(&["top"]);
     recording.write_video("top", 0, (0..12).map(|frame| colour(0, frame)), &[]);
     let made = recording.import(&holding_out(0)).unwrap();
-    assert_says(&made.dataset.summary().warnings[0], &["episode 0", "12 frames for 10 rows"]);
+    assert_says(&made.warnings(), &["episode 0", "12 frames for 10 rows"]);
     assert_shows(blocks(&made)[&(0, 9)].pixel(0, 0), 0, 9);
+}
+
+#[test]
+fn extra_frames_are_not_paired_with_rows_that_have_gaps() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(20.0, &[2, 2, 10]).with_cameras(&["top"]);
+    recording.write_video("top", 2, (0..12).map(|frame| colour(0, frame)), &[]);
+    recording.set_times(2, |row| (if row < 5.0 { row } else { row + 2.0 }) / 20.0);
+    assert_last_is_unusable(&recording, "episode_000002.mp4", "whose timestamps have gaps");
+}
+
+#[test]
+fn codec_and_size_come_from_the_stream() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let recording = Recording::new(20.0, &[12]);
+    recording.declare_camera("top", json!({"dtype": "video", "shape": [3, 480, 640], "info": {"video.codec": "av1"}}));
+    for options in ["-c:v libx264 -s 322x182", "-c:v libx265 -x265-params log-level=0", "-s 1280x720", "-s 18x16"] {
+        recording.write_video("top", 0, (0..12).map(|frame| colour(0, frame)), &Vec::from_iter(options.split(' ')));
+        let blocks = blocks(&recording.import(&holding_out(0)).unwrap());
+        blocks.values().enumerate().for_each(|(step, block)| assert_shows(block.pixel(19, 39), 0, step));
+    }
+}
+
+#[test]
+fn pictures_may_be_in_the_table_or_named_by_it() {
+    let recording = Recording::new(30.0, &[3, 30, 30]);
+    recording.declare_camera("top", json!({"dtype": "image"}));
+    let set = |episode: usize, odd_one: Option<(Option<Vec<u8>>, &str)>| {
+        let cell = |row: usize| {
+            let (mut bytes, format) = (Vec::new(), [ImageFormat::Png, ImageFormat::Jpeg][row % 2]);
+            let picture = RgbImage::from_pixel([64, 333][row % 2], 90, colour(0, row).into());
+            picture.write_to(&mut Cursor::new(&mut bytes), format).unwrap();
+            recording.write(&format!("images/{row}"), &bytes);
+            let cell = ((row % 4 != 0).then_some(bytes), format!("images/{row}"));
+            odd_one.clone().filter(|_| row == 3).map_or(cell, |(bytes, path)| (bytes, path.into()))
+        };
+        let (bytes, paths): (Vec<_>, Vec<_>) = (0..recording.lengths[episode]).map(cell).unzip();
+        let fields: Columns =
+            vec![("bytes", Arc::new(BinaryArray::from_iter(bytes))), ("path", Arc::new(StringArray::from(paths)))];
+        recording
+            .set_columns(episode, vec![("observation.images.top", Arc::new(StructArray::try_from(fields).unwrap()))]);
+    };
+    (0..3).for_each(|episode| set(episode, None));
+    let made = recording.import(&holding_out(1)).unwrap();
+    for (&(_, step), block) in &blocks(&made) {
+        assert_shows(block.pixel(10, 10), 0, step as usize * 3 / 2);
+    }
+    assert_eq!(made.dataset.held_out_episode(2, 3).unwrap().head_camera().unwrap().len(), 20);
+
+    for (cause, bytes, path) in [
+        ("no PNG or JPEG picture in observation.images.top at row 3", Some(b"text".to_vec()), ""),
+        ("images/lost at row 3, which is missing", None, "images/lost"),
+        ("leads outside", None, "../secret.png"),
+        ("leads outside", None, "/etc/hostname"),
+    ] {
+        set(2, Some((bytes, path)));
+        assert_last_is_unusable(&recording, "episode_000002.parquet", cause);
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 
 use clap::{Args, Subcommand};
-use lockstep_trainer::{ConfigSource, Request, Result};
+use lockstep_trainer::{ConfigSource, Data, Request, Result};
 
 const DEFAULT_NODES: usize = 4;
 const DEFAULT_GPUS: usize = 8;
@@ -14,9 +14,12 @@ const CPUS_PER_RANK: usize = 4;
 pub struct Recipe {
     /// fact_base, fact_base_text, fact_small, fact_tiny, or a TOML or JSON file
     config: String,
-    /// The dataset
-    #[arg(long, value_name = "URL")]
-    pub data: String,
+    /// The dataset. Give it again for each further one
+    #[arg(long, value_name = "URL", required = true)]
+    data: Vec<String>,
+    /// Each dataset's part of the samples, such as 3,1 [default: by size]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    weights: Option<Vec<f64>>,
     /// Processes on each machine [default: one for each GPU, else 1]
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
@@ -39,6 +42,10 @@ impl Recipe {
         ConfigSource::read(&self.config, &settings)
     }
 
+    pub fn data(&self) -> Data {
+        Data { urls: self.data.clone(), weights: self.weights.clone(), newest: false }
+    }
+
     pub fn ranks(&self) -> Option<usize> {
         self.ranks.map(|ranks| ranks.get().into())
     }
@@ -57,13 +64,16 @@ pub struct Train {
     /// Resume even though the config or the dataset has changed
     #[arg(long)]
     accept_changes: bool,
+    /// Resume with the episodes that were appended since the run began
+    #[arg(long, requires = "accept_changes")]
+    newest_data: bool,
 }
 
 impl Train {
     pub fn request(&self) -> Result<Request> {
         Ok(Request {
             config: self.recipe.config()?,
-            data: self.recipe.data.clone(),
+            data: Data { newest: self.newest_data, ..self.recipe.data() },
             run: self.run.clone(),
             stop_at: self.stop_at.map(Into::into),
             accept_changes: self.accept_changes,

@@ -1,14 +1,15 @@
 //! What the user can type.
 
 mod bench;
+mod data;
 mod jobs;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use lockstep_dataset::ActionKind;
 
 pub use bench::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
+pub use data::{DataCommand, Import, Split};
 pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
@@ -74,75 +75,15 @@ pub enum Command {
     },
 }
 
-#[derive(Subcommand)]
-pub enum DataCommand {
-    /// Write demonstrations of a two-handed task that needs both vision and touch
-    Synth {
-        #[arg(long, value_name = "URL")]
-        out: String,
-        #[arg(long, value_name = "N", default_value_t = 64)]
-        episodes: usize,
-        #[arg(long, value_name = "S", default_value_t = 0)]
-        seed: u64,
-        #[command(flatten)]
-        split: Split,
-    },
-    /// Convert a LeRobot v2 recording
-    Import(Import),
-    /// Describe a dataset
-    Inspect {
-        url: String,
-        #[arg(long)]
-        json: bool,
-    },
-    /// Read a whole dataset and check every checksum
-    Verify { url: String },
-}
-
-#[derive(Args)]
-pub struct Split {
-    /// Keep the last N episodes for evaluation [default: a tenth]
-    #[arg(long, value_name = "N")]
-    pub holdout: Option<usize>,
-    /// Frames between the starts of samples
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub stride: usize,
-}
-
-#[derive(Args)]
-pub struct Import {
-    /// The folder that holds meta/info.json
-    pub source: String,
-    #[arg(long, value_name = "URL")]
-    pub out: String,
-    #[command(flatten)]
-    pub split: Split,
-    /// List unusable episodes and leave them out, instead of stopping
-    #[arg(long)]
-    pub skip_bad: bool,
-    /// The head, left wrist and right wrist cameras, with commas between [default: chosen by name]
-    #[arg(long, value_name = "LIST|none", value_delimiter = ',')]
-    pub cameras: Option<Vec<String>>,
-    /// absolute, delta, velocity or eef62 [default: eef62 for that layout, else as recorded]
-    #[arg(long, value_name = "KIND")]
-    pub actions: Option<ActionKind>,
-    /// What turns frames into latents [default: pixels]
-    #[arg(long, value_name = "NAME")]
-    pub encoder: Option<String>,
-    /// A config of the model family to prepare for [default: FACT]
-    #[arg(long = "for", value_name = "CONFIG")]
-    pub config: Option<String>,
-}
-
 #[derive(Args)]
 pub struct Eval {
     pub run: String,
     /// The checkpoint to score [default: the newest]
     #[arg(long, value_name = "N")]
     pub step: Option<u64>,
-    /// Where the run's dataset is now, if it has moved
+    /// Those of the run's datasets to score on, wherever they are now [default: all]
     #[arg(long, value_name = "URL")]
-    pub data: Option<String>,
+    pub data: Vec<String>,
     /// Feed each chunk the touch of another episode, to see what the policy gets from touch
     #[arg(long)]
     pub shuffle_touch: bool,

@@ -35,7 +35,7 @@ pub fn run(drill: &Drill) -> Result<()> {
     let (config, log) = (scratch.path().join("config.toml"), scratch.path().join("log"));
     std::fs::write(&config, source.flattened())?;
     let steps = format!("steps={}", source.resolve()?.steps.max(MIN_STEPS));
-    let mut common = vec![config.display().to_string(), format!("--data={}", drill.recipe.data)];
+    let mut common = [vec![config.display().to_string()], drill.recipe.data().flags()].concat();
     common.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
     common.extend(drill.recipe.ranks.map(|ranks| format!("--ranks={ranks}")));
 

@@ -30,7 +30,7 @@ pub fn submit(arguments: &K8s) -> Result<()> {
     let volumes: Vec<_> = arguments.volume.iter().map(|text| volume(text)).collect::<Result<_>>()?;
     let manifests = manifests(arguments, &job, &volumes)?;
 
-    let paths: Vec<_> = [&job.request.data, &job.request.run].into_iter().filter(|url| !url.contains("://")).collect();
+    let paths: Vec<_> = job.urls().filter(|url| !url.contains("://")).collect();
     if let Some(path) = paths.iter().find(|path| !volumes.iter().any(|volume| Path::new(path).starts_with(volume.path)))
     {
         let problem = format!("pods cannot see {path}; use a bucket, or a path inside a --volume CLAIM:/PATH");

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use lockstep_trainer::{Config, Request};
+use lockstep_trainer::{Config, Data, Request};
 use minijinja::{Environment, UndefinedBehavior, Value};
 
 use crate::cli::{Scheduler, Submit};
@@ -38,7 +38,8 @@ impl Job {
     /// `locate` gives the URL by which the nodes find a dataset or a run.
     fn new(arguments: &Submit, locate: impl Fn(&str) -> Result<String>) -> Result<Job> {
         let (request, size) = (arguments.train.request()?, arguments.size);
-        let request = Request { data: locate(&request.data)?, run: locate(&request.run)?, ..request };
+        let urls = request.data.urls.iter().map(|url| locate(url)).collect::<Result<_>>()?;
+        let request = Request { data: Data { urls, ..request.data }, run: locate(&request.run)?, ..request };
         let (config, ranks_per_node) = (request.config.resolve()?, size.ranks_per_node(arguments.train.recipe.ranks()));
         config.check_ranks(size.nodes().saturating_mul(ranks_per_node))?;
         if config.needs_gpu() && size.gpus_per_node() == 0 {
@@ -48,11 +49,16 @@ impl Job {
         Ok(Job { request, config, name, nodes: size.nodes(), gpus_per_node: size.gpus_per_node(), ranks_per_node })
     }
 
+    /// Of the datasets and the run.
+    fn urls(&self) -> impl Iterator<Item = &str> {
+        self.request.data.urls.iter().chain([&self.request.run]).map(String::as_str)
+    }
+
     /// Those of `lockstep train` after the config.
     fn flags(&self) -> Vec<String> {
         let Request { data, run, stop_at, accept_changes, .. } = &self.request;
-        let mut flags =
-            vec![format!("--data={data}"), format!("--run={run}"), format!("--ranks={}", self.ranks_per_node)];
+        let mut flags = data.flags();
+        flags.extend([format!("--run={run}"), format!("--ranks={}", self.ranks_per_node)]);
         flags.extend(stop_at.map(|step| format!("--stop-at={step}")));
         flags.extend(accept_changes.then(|| "--accept-changes".into()));
         flags

@@ -64,7 +64,7 @@ fn script(arguments: &Slurm, job: &Job, folder: &str, program: &str) -> Result<S
     let grace = job.config.recovery.grace_seconds;
     let warning = time.as_deref().and_then(limit_seconds).map_or(grace, |limit| grace.min(limit / 4));
 
-    let places = [folder, &job.request.data, &job.request.run].into_iter().filter(|place| place.starts_with('/'));
+    let places = [folder].into_iter().chain(job.urls()).filter(|place| place.starts_with('/'));
     let places: Vec<&str> = places.collect();
     let container = submit.image.as_ref().map(|image| container(image, &places, mount)).transpose()?;
     let Job { name, nodes, gpus_per_node, .. } = job;

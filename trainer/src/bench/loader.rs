@@ -33,7 +33,10 @@ pub fn bench_loader(bench: LoaderBench) -> Result<Metrics> {
     let (first_step, began, cpu_before) = (bench.first_step - 1, Instant::now(), cpu_seconds());
     let start = |rank| {
         let slots = share(batch, ranks, rank);
-        Loader::start(dataset, LoaderConfig { seed: 0, global_batch: batch, slots, first_step, blocks, width })
+        Loader::start(
+            dataset,
+            LoaderConfig { seed: 0, global_batch: batch, slots, first_step, blocks, width, text: false },
+        )
     };
     let mut loaders = (0..ranks).map(start).collect::<lockstep_dataset::Result<Vec<_>>>()?;
 

@@ -1,5 +1,6 @@
 //! One rank's whole step, on one batch again and again.
 
+use lockstep_models::fact::FactConfig;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,7 +11,7 @@ use super::{median, table};
 use crate::checkpoint::{Progress, Saver};
 use crate::config::Precision;
 use crate::error::require;
-use crate::fact::{FactFamily, parameter_count};
+use crate::fact::{FactFamily, check_fits, implied_by, parameter_count};
 use crate::family::{Family, initial_values};
 use crate::feeder::inputs;
 use crate::hardware::gpu_model;
@@ -28,7 +29,9 @@ pub struct StepBench<'a> {
 }
 
 pub fn bench_step(bench: StepBench) -> Result<Metrics> {
-    let mut config = bench.config.resolve_for(bench.dataset)?;
+    let (mut config, mixture) = (bench.config.over(implied_by(&bench.dataset.into()))?, bench.dataset.into());
+    // What the tokens say does not change the time, so any dataset will do for a model with text.
+    check_fits(&FactConfig { use_text: false, ..config.model.clone() }, &mixture)?;
     let hardware = Hardware::choose(&config)?;
     hardware.check_libraries(1)?;
     if config.precision == Precision::Auto {
@@ -38,11 +41,13 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
     if let Some(store) = &store {
         require!(store.list("")?.is_empty(), "{} is not empty; give --save a place of its own", store.url(""));
     }
-    let family: Arc<dyn Family> = Arc::new(FactFamily::new(&config, bench.dataset));
-    let (global, (blocks, width)) = (config.batch.global, family.sample_shape());
-    let loading =
-        LoaderConfig { seed: config.seed, global_batch: global, slots: 0..global, first_step: 0, blocks, width };
-    let samples = Loader::start(bench.dataset, loading)?.next_batch()?;
+    let family: Arc<dyn Family> = Arc::new(FactFamily::new(&config));
+    let global = config.batch.global;
+    let mut samples =
+        Loader::start(mixture, LoaderConfig { text: false, ..family.loading(0..global, 0) })?.next_batch()?;
+    if config.model.use_text {
+        samples.iter_mut().for_each(|sample| sample.text = vec![1.0; config.model.text_len * config.model.text_dim]);
+    }
 
     let mut stepper = Stepper::new(&config, &family, &hardware, 0, Link::alone());
     stepper.replica.set_weights(|parameter| initial_values(config.seed, parameter));

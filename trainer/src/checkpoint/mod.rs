@@ -6,7 +6,7 @@ mod shares;
 
 use std::collections::BTreeMap;
 
-use lockstep_dataset::Store;
+use lockstep_dataset::{Dataset, Store};
 use lockstep_models::Parameter;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -17,7 +17,7 @@ pub use shares::{Divergence, Share, Shares};
 
 use crate::error::require;
 use crate::replica::Part;
-use crate::run::format;
+use crate::run::{Units, format};
 use crate::{Error, Result};
 
 pub const FOLDER: &str = "checkpoints";
@@ -29,6 +29,9 @@ pub struct Checkpoint {
     pub(crate) progress: Progress,
     pub weights_digest: String,
     pub(crate) files: Vec<File>,
+    /// One for each dataset of the run, so that the weights can be used without them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) datasets: Vec<Units>,
 }
 
 /// All that a resume needs apart from tensors. The loader and the random numbers follow from the step.
@@ -103,6 +106,11 @@ fn sha256(bytes: &[u8]) -> String {
 impl Checkpoint {
     pub fn step(&self) -> u64 {
         self.progress.step
+    }
+
+    /// Whether it was trained in this dataset's units, or does not say.
+    pub(crate) fn knows(&self, dataset: &Dataset) -> bool {
+        self.datasets.is_empty() || self.datasets.contains(&Units::of(dataset))
     }
 
     pub(crate) fn commit(&self, store: &Store) -> Result<()> {

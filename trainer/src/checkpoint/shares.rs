@@ -57,7 +57,7 @@ fn assemble(shares: Vec<Share>) -> Checkpoint {
     let entries = files.iter().flat_map(|file| &file.tensors);
     let hashes: BTreeMap<_, _> = entries.filter_map(|entry| Some((&entry.name, entry.sha256.as_ref()?))).collect();
     let lines: String = hashes.into_iter().map(|(name, hash)| format!("{name} {hash}\n")).collect();
-    Checkpoint { progress, weights_digest: sha256(lines.as_bytes()), files }
+    Checkpoint { progress, weights_digest: sha256(lines.as_bytes()), files, datasets: Vec::new() }
 }
 
 #[cfg(test)]

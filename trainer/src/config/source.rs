@@ -6,7 +6,7 @@ use std::path::Path;
 
 use figment::Figment;
 use figment::providers::{Format, Json, Serialized, Toml};
-use lockstep_dataset::Dataset;
+use lockstep_dataset::Mixture;
 use lockstep_models::fact::FactConfig;
 use serde_json::Value;
 
@@ -73,14 +73,16 @@ impl ConfigSource {
         values.into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
     }
 
-    /// The config for training on `dataset`, whose sensors and encoder set the model's keys that the user did not.
-    pub fn resolve_for(&self, dataset: &Dataset) -> Result<Config> {
-        let config = self.over(crate::fact::implied_by(dataset))?;
-        crate::fact::check_fits(&config.model, dataset)?;
+    /// The config for training on a dataset or a mixture, whose sensors and encoders set the model's keys that the
+    /// user did not.
+    pub fn resolve_for(&self, data: impl Into<Mixture>) -> Result<Config> {
+        let mixture = data.into();
+        let config = self.over(crate::fact::implied_by(&mixture))?;
+        crate::fact::check_fits(&config.model, &mixture)?;
         Ok(config)
     }
 
-    fn over(&self, model: FactConfig) -> Result<Config> {
+    pub(crate) fn over(&self, model: FactConfig) -> Result<Config> {
         let values = self.layers.iter().flat_map(|layer| &layer.values);
         let merged = values.fold(Figment::from(("model", model)), |merged, value| merged.merge(value));
         let config: Config = merged.extract_lossy().map_err(|error| {

@@ -2,7 +2,7 @@
 
 use burn::tensor::{Device, Tensor};
 use lockstep_dataset::{HORIZON, Random, Sample, TOUCH_FRAMES};
-use lockstep_models::fact::{Batch, FactConfig, ForceBatch, Observation};
+use lockstep_models::fact::{Batch, FactConfig, ForceBatch, Observation, Text};
 use lockstep_models::tensor;
 
 use super::FactFamily;
@@ -72,22 +72,34 @@ impl FactFamily {
     }
 
     fn bundle_observation(&self, samples: &[Sample], bundle: &mut Bundle) {
-        let (robot, width) = (self.dataset.robot(), self.config.model.width);
+        let FactConfig { width, use_text, text_len, text_dim, .. } = self.config.model;
         bundle.add(samples.iter().map(|sample| &sample.latent));
         bundle.add(samples.iter().map(|sample| &sample.state));
-        for names in [&robot.action_names, &robot.state_names] {
-            bundle.add(samples.iter().map(|_| first_ones(names.len(), width)));
+        bundle.add(samples.iter().map(|sample| first_ones(sample.action_columns, width)));
+        bundle.add(samples.iter().map(|sample| first_ones(sample.state_columns, width)));
+        if use_text {
+            let padded = |sample: &Sample| {
+                let mut tokens = sample.text.clone();
+                tokens.resize(text_len * text_dim, 0.0);
+                tokens
+            };
+            bundle.add(samples.iter().map(padded));
+            bundle.add(samples.iter().map(|sample| first_ones(sample.text.len() / text_dim, text_len)));
         }
     }
 
     fn unbundle_observation(&self, next: &mut Unbundler, samples: usize, blocks: usize) -> Observation {
-        let FactConfig { latent: [channels, height, breadth], width, .. } = self.config.model;
+        let FactConfig { latent: [channels, height, breadth], width, use_text, text_len, text_dim, .. } =
+            self.config.model;
         Observation {
             latent: next.take([samples, blocks, channels, height, breadth]),
             state: next.take([samples, blocks, width]),
             action_mask: next.take([samples, width]),
             state_mask: next.take([samples, width]),
-            text: None,
+            text: use_text.then(|| Text {
+                tokens: next.take([samples, text_len, text_dim]),
+                mask: next.take([samples, text_len]),
+            }),
         }
     }
 
@@ -139,10 +151,18 @@ mod tests {
         let options = SynthOptions { episodes: 1, seed: 0, holdout: None, stride: 4 };
         let dataset = synth(folder.path().to_str().unwrap(), &options, &|_, _| {}).unwrap();
         let config = ConfigSource::read("fact_tiny", &[]).unwrap().resolve_for(&dataset).unwrap();
-        let loading = LoaderConfig { seed: 0, global_batch: 256, slots: 0..256, first_step: 0, blocks: 4, width: 64 };
+        let loading = LoaderConfig {
+            seed: 0,
+            global_batch: 256,
+            slots: 0..256,
+            first_step: 0,
+            blocks: 4,
+            width: 64,
+            text: false,
+        };
         let samples = Loader::start(&dataset, loading).unwrap().next_batch().unwrap();
         let batch = MicroBatch { samples: &samples, step: 1, first_slot: 0 };
-        let family = FactFamily::new(&config, &dataset);
+        let family = FactFamily::new(&config);
         let bundle = family.bundle(&batch);
         let batch = family.batch(&tensor(bundle.clone(), [bundle.len()], &Device::flex()), samples.len());
         let force = batch.force.unwrap();

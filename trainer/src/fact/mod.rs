@@ -1,32 +1,34 @@
 //! FACT as the trainer sees it: what it is fed, how it is evaluated, and which datasets fit it.
 
 mod batch;
+mod fit;
 mod memory;
 mod open_loop;
 mod score;
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor};
-use lockstep_dataset::{Dataset, HeldOutEpisode, Random};
+use lockstep_dataset::{HeldOutEpisode, LoaderConfig, Random};
 use lockstep_models::fact::{Fact, FactConfig, LOSS_TERMS, revive_codes};
 use lockstep_models::{GradientSink, Parameter, Stage, Weights};
 
+pub use fit::{check_fits, implied_by};
 pub use memory::{parameter_count, peak_bytes};
-pub use score::{ScoreOptions, Scores, score_run};
+pub use score::{Score, ScoreOptions, Scores, score_run};
 
-use crate::error::require;
 use crate::family::{Family, Group, MicroBatch};
 use crate::video::Clip;
-use crate::{Config, Metrics, Replica, Report, Result};
+use crate::{Config, Metrics, Replica, Report};
 
 pub struct FactFamily {
     model: Fact,
     config: Config,
-    dataset: Dataset,
 }
 
 impl FactFamily {
-    pub fn new(config: &Config, dataset: &Dataset) -> Self {
-        Self { model: Fact::new(config.model.clone()), config: config.clone(), dataset: dataset.clone() }
+    pub fn new(config: &Config) -> Self {
+        Self { model: Fact::new(config.model.clone()), config: config.clone() }
     }
 }
 
@@ -44,8 +46,10 @@ impl Family for FactFamily {
         std::iter::once("train/loss".into()).chain(terms).collect()
     }
 
-    fn sample_shape(&self) -> (usize, usize) {
-        (self.config.model.blocks, self.config.model.width)
+    fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig {
+        let (seed, global_batch) = (self.config.seed, self.config.batch.global);
+        let FactConfig { blocks, width, use_text: text, .. } = self.config.model;
+        LoaderConfig { seed, global_batch, slots, first_step, blocks, width, text }
     }
 
     fn stages(&self, compute: DType) -> Vec<Stage> {
@@ -79,45 +83,4 @@ impl Family for FactFamily {
     fn evaluate(&self, weights: &Weights, episode: &HeldOutEpisode) -> (Metrics, Clip, usize) {
         self.consecutive_chunks(weights, episode)
     }
-}
-
-/// The base model, with the dataset's encoder and touch sensor.
-pub fn implied_by(dataset: &Dataset) -> FactConfig {
-    let (base, touch) = (FactConfig::default(), dataset.robot().touch);
-    FactConfig {
-        latent: dataset.encoder().latent,
-        use_force: touch.is_some(),
-        fingers: touch.map_or(base.fingers, |touch| touch.fingers),
-        tactile_channels: touch.map_or(base.tactile_channels, |touch| touch.channels),
-        ..base
-    }
-}
-
-pub fn check_fits(model: &FactConfig, dataset: &Dataset) -> Result<()> {
-    let (implied, robot) = (implied_by(dataset), dataset.robot());
-    let misfit = format!("the dataset {} does not fit the model", dataset.url());
-    let (state, action) = (robot.state_names.len(), robot.action_names.len());
-    require!(
-        state.max(action) <= model.width,
-        "{misfit}: it has {state} state and {action} action columns, but `model.width` is {}; raise that to {}",
-        model.width,
-        state.max(action)
-    );
-    require!(
-        model.latent == implied.latent,
-        "{misfit}: its latents are {:?}, but `model.latent` is {:?}; leave that key out",
-        implied.latent,
-        model.latent
-    );
-    require!(!model.use_text, "{misfit}: it has no encoded instructions, which `model.use_text` needs; turn that off");
-    if model.use_force {
-        require!(implied.use_force, "{misfit}: it has no touch, which `model.use_force` needs; leave that key out");
-        require!(
-            (model.fingers, model.tactile_channels) == (implied.fingers, implied.tactile_channels),
-            "{misfit}: it has {} fingers of {} channels; leave out `model.fingers` and `model.tactile_channels`",
-            implied.fingers,
-            implied.tactile_channels
-        );
-    }
-    Ok(())
 }

@@ -19,6 +19,9 @@ pub struct Forecast {
     pub predicted_states: Vec<f32>,
     pub mean_baseline: Vec<f32>,
     pub repeat_baseline: Option<Vec<f32>>,
+    /// How many of a row's values are the robot's.
+    action_columns: usize,
+    state_columns: usize,
 }
 
 impl FactFamily {
@@ -45,19 +48,21 @@ impl FactFamily {
             predicted_states: values(predicted.future_state),
             mean_baseline: episode.mean_baseline().repeat(samples.len() * HORIZON),
             repeat_baseline: repeats.collect::<Option<Vec<_>>>().map(|chunks| chunks.concat()),
+            action_columns: samples[0].action_columns,
+            state_columns: samples[0].state_columns,
         }
     }
 
     /// Mean squared errors over the robot's real columns, after `adjust` has had each predicted value.
     pub(super) fn errors(&self, forecast: &Forecast, adjust: fn(f32) -> f32) -> Vec<(&'static str, f64)> {
-        let (robot, width) = (self.dataset.robot(), self.config.model.width);
+        let width = self.config.model.width;
         let error = |predicted: &[f32], truth: &[f32], columns: usize| {
             let real = predicted.iter().zip(truth).enumerate().filter(|(index, _)| index % width < columns);
             let sum: f64 = real.map(|(_, (&predicted, truth))| f64::from(adjust(predicted) - truth).powi(2)).sum();
             sum / (truth.len() / width * columns) as f64
         };
-        let of_actions = |predicted: &Vec<f32>| error(predicted, &forecast.actions, robot.action_names.len());
-        let of_states = error(&forecast.predicted_states, &forecast.future_states, robot.state_names.len());
+        let of_actions = |predicted: &Vec<f32>| error(predicted, &forecast.actions, forecast.action_columns);
+        let of_states = error(&forecast.predicted_states, &forecast.future_states, forecast.state_columns);
         let mut errors = vec![
             ("eval/openloop_cascade_mse", of_actions(&forecast.cascade)),
             ("eval/openloop_coarse_only_mse", of_actions(&forecast.coarse_only)),
@@ -77,7 +82,7 @@ impl FactFamily {
         let forecast = self.forecast(weights, episode, &samples);
         let metrics = self.errors(&forecast, |value| value).into_iter().map(|(key, error)| (key.into(), error.into()));
 
-        let (robot, frames) = (self.dataset.robot(), episode.frames() - first);
+        let (robot, frames) = (episode.robot(), episode.frames() - first);
         let column = |rows: &[f32], column: usize| {
             rows[column..].iter().step_by(self.config.model.width).take(frames).copied().collect()
         };

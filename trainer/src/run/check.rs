@@ -1,9 +1,9 @@
 //! What `lockstep check` finds out beyond a plan. It leaves nothing in the store.
 
 use lockstep_collective::Secret;
-use lockstep_dataset::{Loader, LoaderConfig};
+use lockstep_dataset::{Dataset, Loader, LoaderConfig};
 
-use super::{Plan, Run, State};
+use super::{DatasetIdentity, Plan, Run, State};
 use crate::Result;
 use crate::error::require;
 use crate::fact::{parameter_count, peak_bytes};
@@ -24,9 +24,13 @@ impl Plan<'_> {
     fn read(&self) -> Result<String> {
         let (config, model) = (&self.job.config, &self.job.config.model);
         let (seed, global_batch, blocks, width) = (config.seed, config.batch.global, model.blocks, model.width);
-        let first_sample = LoaderConfig { seed, global_batch, slots: 0..1, first_step: 0, blocks, width };
-        Loader::start(&self.dataset, first_sample)?.next_batch()?;
-        Ok(format!("{} can be read and fits the model: {} samples", self.job.data, self.dataset.samples()))
+        let first_sample =
+            LoaderConfig { seed, global_batch, slots: 0..1, first_step: 0, blocks, width, text: model.use_text };
+        for dataset in self.mixture.datasets() {
+            Loader::start(dataset, first_sample.clone())?.next_batch()?;
+        }
+        let samples: u64 = self.mixture.datasets().iter().map(Dataset::samples).sum();
+        Ok(format!("{} can be read and fits the model: {samples} samples", DatasetIdentity::listed(&self.job.data)))
     }
 
     fn write(&self) -> Result<String> {

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod check;
+mod data;
 pub mod format;
 mod journal;
 mod lease;
@@ -10,10 +11,12 @@ mod plan;
 mod status;
 mod writer;
 
-use lockstep_dataset::Store;
+use lockstep_dataset::{Mixture, Store};
 use serde::{Deserialize, Serialize};
 
 pub use attempt::State;
+pub use data::Data;
+pub(crate) use data::{DatasetIdentity, Units};
 pub use meeting::{Meeting, Rendezvous, Sighting};
 pub use plan::{Plan, Request};
 pub use status::Status;
@@ -35,16 +38,12 @@ pub struct Run {
 pub(crate) struct Description {
     /// Of the program that began the run.
     version: String,
-    pub dataset: DatasetIdentity,
+    dataset: DatasetIdentity,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    further_datasets: Vec<DatasetIdentity>,
     pub config: Config,
     /// Changes that the user accepted on the way.
     changes: Vec<Change>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct DatasetIdentity {
-    pub url: String,
-    pub fingerprint: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +57,16 @@ pub fn video_key(step: u64) -> String {
 }
 
 impl Description {
+    fn new(config: &Config, mixture: &Mixture) -> Self {
+        let mut further_datasets = DatasetIdentity::all_of(mixture);
+        let (version, dataset) = (env!("CARGO_PKG_VERSION").into(), further_datasets.remove(0));
+        Description { version, dataset, further_datasets, config: config.clone(), changes: Vec::new() }
+    }
+
+    pub fn datasets(&self) -> Vec<DatasetIdentity> {
+        std::iter::once(&self.dataset).chain(&self.further_datasets).cloned().collect()
+    }
+
     fn read(store: &Store) -> Result<Option<Self>> {
         let (url, Some(bytes)) = (store.url(DESCRIPTION), store.get(DESCRIPTION)?) else { return Ok(None) };
         let cure = "restore it from a copy, or choose another location for the run";

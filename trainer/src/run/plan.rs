@@ -1,11 +1,11 @@
 //! From a request to a job. Whatever can be refused is refused here, once, before any rank starts.
 
 use lockstep_collective::Secret;
-use lockstep_dataset::{Dataset, Store};
+use lockstep_dataset::{Mixture, Store};
 use lockstep_models::fact::Fact;
 
 use super::lease::Lease;
-use super::{Change, DESCRIPTION, DatasetIdentity, Description, Meeting, Rendezvous, Writer, format};
+use super::{Change, DESCRIPTION, Data, DatasetIdentity, Description, Meeting, Rendezvous, Units, Writer, format};
 use crate::checkpoint::{self, Checkpoint};
 use crate::config::Precision;
 use crate::error::require;
@@ -13,7 +13,7 @@ use crate::{Config, ConfigSource, Hardware, Job, Result};
 
 pub struct Request {
     pub config: ConfigSource,
-    pub data: String,
+    pub data: Data,
     pub run: String,
     pub stop_at: Option<u64>,
     /// Whether to resume although the config or the dataset would change the weights.
@@ -24,7 +24,7 @@ pub struct Request {
 pub struct Plan<'a> {
     request: &'a Request,
     pub(super) store: Store,
-    pub(super) dataset: Dataset,
+    pub(super) mixture: Mixture,
     pub(super) job: Job,
 }
 
@@ -42,19 +42,20 @@ impl Plan<'_> {
 
     /// Takes the run over. The job's ranks may start when this returns.
     pub fn begin(self, rendezvous: Option<Rendezvous>) -> Result<(Job, Writer)> {
-        let Plan { request, store, dataset, job } = self;
+        let Plan { request, store, mixture, job } = self;
         let lease = Lease::take(&store, job.ranks(), rendezvous)?;
         // What was read before the lease may be stale after it.
-        let Start { description, checkpoints, has_changed } = request.start(&store, &job.config, &dataset)?;
+        let Start { description, checkpoints, has_changed } = request.start(&store, &job.config, &mixture)?;
         let newest = checkpoints.first().map_or(0, Checkpoint::step);
         if let Some((step, false)) = checkpoint::steps(&store)?.pop_last().filter(|&(step, _)| step > newest) {
             tracing::warn!("the checkpoint of step {step} has no manifest, so it is incomplete and is passed over");
         }
-        if job.config.eval.video_steps > 0 && dataset.held_out().is_empty() {
-            tracing::info!("{} holds out no episodes, so there is no evaluation and no video", job.data);
+        if job.config.eval.video_steps > 0 && mixture.datasets().iter().all(|dataset| dataset.held_out().is_empty()) {
+            let data = DatasetIdentity::listed(&job.data);
+            tracing::info!("{data} holds out no episodes, so there is no evaluation and no video");
         }
-        let job = Job { checkpoints, ..job };
-        let mut writer = Writer::new(store.clone(), lease, &job, format::encode(&description));
+        let job = Job { checkpoints: for_ranks(checkpoints), ..job };
+        let mut writer = Writer::new(store.clone(), lease, &job, format::encode(&description), Units::all_of(&mixture));
         // An accepted change is no part of the run until a checkpoint has been made with it.
         if !has_changed || Description::read(&store)?.is_none() {
             writer.describe()?;
@@ -68,39 +69,41 @@ impl Request {
     pub fn plan(&self, hardware: Option<Hardware>, ranks: usize) -> Result<Plan<'_>> {
         self.config.resolve()?.check_ranks(ranks)?;
         hardware.iter().try_for_each(|hardware| hardware.check_libraries(ranks))?;
-        let (store, dataset) = (Store::open(&self.run)?, Dataset::open(&self.data)?);
-        let mut config = self.config.resolve_for(&dataset)?;
-        dataset.check_shards()?;
-        require!(store.url("") != dataset.url(), "--run and --data are both {}; give the run its own place", self.run);
+        let store = Store::open(&self.run)?;
+        let earlier = Description::read(&store)?;
+        let mixture = self.data.open(&earlier.as_ref().map_or(Vec::new(), Description::datasets))?;
+        let mut config = self.config.resolve_for(&mixture)?;
+        for dataset in mixture.datasets() {
+            dataset.check_shards()?;
+            let run = &self.run;
+            require!(store.url("") != dataset.url(), "--run and --data are both {run}; give the run its own place");
+        }
 
         // The precision is fixed here, so that a resume on other hardware is seen to be a change.
         if config.precision == Precision::Auto {
             config.precision = match hardware {
                 Some(hardware) => hardware.precision(),
-                None => Description::read(&store)?.map_or(Precision::Bf16, |earlier| earlier.config.precision),
+                None => earlier.map_or(Precision::Bf16, |earlier| earlier.config.precision),
             };
         }
         let job = Job {
-            checkpoints: self.start(&store, &config, &dataset)?.checkpoints,
+            checkpoints: self.start(&store, &config, &mixture)?.checkpoints,
             last_step: self.stop_at.unwrap_or(u64::MAX).min(config.steps),
             config,
             hardware: hardware.unwrap_or(Hardware { gpus: 0 }),
             nodes: vec![ranks],
             over_mpi: false,
             preflight: false,
-            data: dataset.url(),
-            fingerprint: dataset.fingerprint().into(),
+            data: DatasetIdentity::all_of(&mixture),
             run: store.url(""),
             secret: Secret::generate(),
         };
-        Ok(Plan { request: self, store, dataset, job })
+        Ok(Plan { request: self, store, mixture, job })
     }
 
-    fn start(&self, store: &Store, config: &Config, dataset: &Dataset) -> Result<Start> {
+    fn start(&self, store: &Store, config: &Config, mixture: &Mixture) -> Result<Start> {
         let (run, earlier, checkpoints) = (store.url(""), Description::read(store)?, readable_checkpoints(store)?);
-        let dataset = DatasetIdentity { url: dataset.url(), fingerprint: dataset.fingerprint().into() };
-        let version = env!("CARGO_PKG_VERSION").into();
-        let mut description = Description { version, dataset, config: config.clone(), changes: Vec::new() };
+        let mut description = Description::new(config, mixture);
         // Until there is a checkpoint there is nothing to continue, so anything may change.
         let Some(newest) = checkpoints.first() else {
             return Ok(Start { description, checkpoints, has_changed: false });
@@ -109,9 +112,9 @@ impl Request {
         let mut what = vec![format!("its {DESCRIPTION} is missing")];
         if let Some(earlier) = earlier {
             what = config.changes_since(&earlier.config);
-            if earlier.dataset.fingerprint != description.dataset.fingerprint {
-                what.push(format!("the dataset is not the one that was at {}", earlier.dataset.url));
-            }
+            let foreign = || format!("its checkpoint of step {} was made with other statistics", newest.step());
+            let change = DatasetIdentity::change(&earlier.datasets(), &description.datasets());
+            what.extend(change.or_else(|| (!mixture.datasets().iter().all(|d| newest.knows(d))).then(foreign)));
             (description.version, description.changes) = (earlier.version, earlier.changes);
         }
         require!(
@@ -127,6 +130,11 @@ impl Request {
         }
         Ok(Start { description, checkpoints, has_changed })
     }
+}
+
+/// Ranks have the datasets themselves, and hundreds of statistics would not fit in their message.
+pub(super) fn for_ranks(checkpoints: Vec<Checkpoint>) -> Vec<Checkpoint> {
+    checkpoints.into_iter().map(|checkpoint| Checkpoint { datasets: Vec::new(), ..checkpoint }).collect()
 }
 
 /// A job can fall back over this many. Every rank is sent their manifests.

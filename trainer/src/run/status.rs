@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::attempt::{self, Attempt};
 use super::lease::TERM;
-use super::{Run, State};
+use super::{DatasetIdentity, Run, State};
 use crate::Result;
 
 #[derive(Serialize)]
@@ -41,7 +41,7 @@ impl Run {
             restarts: attempts.saturating_sub(1),
             ranks: attempt.as_ref().map(|attempt| attempt.ranks),
             cause: attempt.and_then(|attempt| attempt.cause),
-            data: self.description.dataset.url.clone(),
+            data: DatasetIdentity::listed(&self.description.datasets()),
         })
     }
 }

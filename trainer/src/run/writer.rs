@@ -7,8 +7,8 @@ use lockstep_dataset::Store;
 
 use super::journal::Journal;
 use super::lease::{HEARTBEAT, Lease};
-use super::plan::readable_checkpoints;
-use super::{DESCRIPTION, State, meeting};
+use super::plan::{for_ranks, readable_checkpoints};
+use super::{DESCRIPTION, State, Units, meeting};
 use crate::checkpoint::{self, Checkpoint, MANIFEST};
 use crate::config::CheckpointConfig;
 use crate::{Job, Metrics, Result};
@@ -22,6 +22,7 @@ pub struct Writer {
     retention: CheckpointConfig,
     /// Until it is stored.
     description: Option<Bytes>,
+    units: Vec<Units>,
     journal: Option<Journal>,
     log: Log,
     last_beat: Instant,
@@ -35,13 +36,14 @@ struct Log {
 }
 
 impl Writer {
-    pub(super) fn new(store: Store, mut lease: Lease, job: &Job, description: Bytes) -> Self {
+    pub(super) fn new(store: Store, mut lease: Lease, job: &Job, description: Bytes, units: Vec<Units>) -> Self {
         lease.attempt.step = job.checkpoints.first().map_or(0, |checkpoint| checkpoint.progress.step);
         Self {
             store,
             lease,
             retention: job.config.checkpoint,
             description: Some(description),
+            units,
             journal: None,
             log: Log::default(),
             last_beat: Instant::now(),
@@ -70,7 +72,7 @@ impl Writer {
         self.flush()?;
         self.lease.pass_on(state, cause)?;
         (self.journal, self.log) = (None, Log::default());
-        readable_checkpoints(&self.store)
+        readable_checkpoints(&self.store).map(for_ranks)
     }
 
     pub fn log(&mut self, line: &str) {
@@ -118,7 +120,7 @@ impl Writer {
         // The beat stores the metrics up to this step, and proves that the run is still ours.
         self.beat()?;
         self.describe()?;
-        checkpoint.commit(&self.store)?;
+        Checkpoint { datasets: self.units.clone(), ..checkpoint.clone() }.commit(&self.store)?;
         tracing::info!("saved step {}", checkpoint.progress.step);
         if let Err(error) = self.delete_old_checkpoints(checkpoint.progress.step) {
             tracing::warn!("old checkpoints stay for now: {error}");

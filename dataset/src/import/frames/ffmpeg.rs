@@ -1,0 +1,188 @@
+//! Video through the `ffmpeg` program.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use image::RgbImage;
+
+use super::timeline::{self, Timeline, Window};
+use super::{FILM_HEIGHT, FILM_WIDTH, VIEW_HEIGHT, VIEW_WIDTH};
+use crate::error::require;
+use crate::import::recording::Local;
+use crate::{Error, Result};
+
+/// The option that stops ffmpeg from repeating or dropping frames got its first name here in version 5.1.
+const PACING_OPTIONS: [&str; 2] = ["-fps_mode", "-vsync"];
+const GLOBAL: &str = "-nostdin -y -v error -xerror -copyts -filter_threads 1";
+/// A playlist under a video's name could make ffmpeg read other files, or the network.
+const INPUT: &str = "-threads 1 -protocol_whitelist file -format_whitelist mov,matroska,avi";
+/// The same pixels on every processor.
+const SCALING: &str = "flags=area+accurate_rnd+full_chroma_int+bitexact";
+const AS_JPEGS: &str = "-threads 1 -c:v mjpeg -pix_fmt yuvj420p -q:v 4 -flags +bitexact -dct int -f image2pipe";
+/// The end of one JPEG and the start of the next.
+const JPEG_SEAM: [u8; 4] = [0xff, 0xd9, 0xff, 0xd8];
+
+#[derive(Clone, Copy)]
+pub struct Ffmpeg {
+    pacing_option: &'static str,
+}
+
+/// A running ffmpeg, which ends when this is dropped.
+struct Process {
+    child: Child,
+    output: BufReader<ChildStdout>,
+    /// A file, because a second pipe could fill while we read the first.
+    log: File,
+}
+
+pub struct Decoder {
+    process: Process,
+    pub picture: RgbImage,
+    /// How many it has given.
+    pub frames: usize,
+    film: Option<Local>,
+}
+
+impl Ffmpeg {
+    pub fn find() -> Result<Ffmpeg> {
+        let mut cause = String::new();
+        for pacing_option in PACING_OPTIONS {
+            match Command::new("ffmpeg").args([pacing_option, "passthrough", "-version"]).output() {
+                Ok(output) if output.status.success() => return Ok(Ffmpeg { pacing_option }),
+                Ok(output) => cause = output.status.to_string(),
+                Err(error) => cause = error.to_string(),
+            }
+        }
+        Err(Error::Invalid(format!(
+            "importing video needs the program ffmpeg, which does not run ({cause}); \
+             install it on the PATH, or use --cameras none"
+        )))
+    }
+
+    /// Lists frames without decoding them. Starting ffmpeg takes longer than that, so one does many videos.
+    pub fn timelines(self, name: &str, paths: &[&Path]) -> Result<Vec<Timeline>> {
+        let mut command = command();
+        paths.iter().for_each(|path| add_input(&mut command, path));
+        command.args((0..paths.len()).flat_map(|input| ["-map".into(), format!("{input}:v:0")]));
+        let mut process = Process::start(command.args(["-c", "copy", "-f", "framecrc", "-"]))?;
+        let mut timelines: Vec<Timeline> = paths.iter().map(|_| Timeline::default()).collect();
+        for line in (&mut process.output).lines() {
+            timeline::read_line(&line.map_err(broken)?, &mut timelines);
+        }
+        process.finish(name).map(|()| timelines)
+    }
+
+    /// Frames come in presentation order. With `film`, each is also kept as a larger JPEG.
+    pub fn decode(self, path: &Path, window: Option<Window>, film: bool) -> Result<Decoder> {
+        let (mut command, mut trim) = (command(), String::new());
+        if let Some(Window { seek, start, end }) = window {
+            let seek = seek.map(|seek| format!("-seek_timestamp 1 -noaccurate_seek -ss {seek:.6}"));
+            command.args(seek.iter().flat_map(|options| options.split(' ')));
+            for (side, moment) in [("start", start), ("end", end)] {
+                trim.extend(moment.map(|moment| format!("trim={side}={moment:.6},")));
+            }
+        }
+        add_input(&mut command, path);
+        let mut add_output = |size: String, format: &str, target: OsString| {
+            let filter = format!("{trim}setpts=N/FRAME_RATE/TB,scale={size}:{SCALING}");
+            command.args(["-map", "0:v:0", self.pacing_option, "passthrough", "-vf", &filter]);
+            command.args(format.split(' ')).arg(target);
+        };
+        add_output(format!("{VIEW_WIDTH}:{VIEW_HEIGHT}"), "-threads 1 -pix_fmt rgb24 -f rawvideo", "-".into());
+        let film = film.then(tempfile::tempfile).transpose().map_err(broken)?.map(Local::temporary);
+        if let Some(film) = &film {
+            let size = format!("{FILM_WIDTH}:{FILM_HEIGHT}:force_original_aspect_ratio=decrease:force_divisible_by=2");
+            add_output(size, AS_JPEGS, as_file(&film.path));
+        }
+        let picture = RgbImage::new(VIEW_WIDTH, VIEW_HEIGHT);
+        Ok(Decoder { process: Process::start(&mut command)?, picture, frames: 0, film })
+    }
+}
+
+fn command() -> Command {
+    let mut command = Command::new("ffmpeg");
+    command.args(GLOBAL.split(' '));
+    command
+}
+
+fn add_input(command: &mut Command, path: &Path) {
+    command.args(INPUT.split(' ')).arg("-i").arg(as_file(path));
+}
+
+fn as_file(path: &Path) -> OsString {
+    OsString::from_iter(["file:".as_ref(), path.as_os_str()])
+}
+
+impl Decoder {
+    /// Says whether there was another picture. If not, [`Decoder::finish`] tells whether that is a fault.
+    pub fn advance(&mut self) -> Result<bool> {
+        match self.process.output.read_exact(&mut self.picture) {
+            Ok(()) => self.frames += 1,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
+            Err(error) => return Err(broken(error)),
+        }
+        Ok(true)
+    }
+
+    /// Decodes the rest, and returns the film.
+    pub fn finish(&mut self, key: &str) -> Result<Vec<Vec<u8>>> {
+        while self.advance()? {}
+        self.process.finish(key)?;
+        let Some(film) = &self.film else { return Ok(Vec::new()) };
+        let (bytes, mut jpegs) = (std::fs::read(&film.path).map_err(broken)?, Vec::new());
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let seam = rest.windows(JPEG_SEAM.len()).position(|four| four == JPEG_SEAM);
+            let jpeg;
+            (jpeg, rest) = rest.split_at(seam.map_or(rest.len(), |at| at + 2));
+            jpegs.push(jpeg.to_vec());
+        }
+        match jpegs.len() == self.frames {
+            true => Ok(jpegs),
+            false => Err(Error::System(format!("ffmpeg kept too few pictures of {key}; check the room in TMPDIR"))),
+        }
+    }
+}
+
+impl Process {
+    fn start(command: &mut Command) -> Result<Process> {
+        let log = tempfile::tempfile().map_err(broken)?;
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.try_clone().map_err(broken)?);
+        let mut child = command.spawn().map_err(broken)?;
+        let output = BufReader::new(child.stdout.take().expect("the output is piped"));
+        Ok(Process { child, output, log })
+    }
+
+    fn finish(&mut self, key: &str) -> Result<()> {
+        let status = self.child.wait().map_err(broken)?;
+        let mut log = Vec::new();
+        self.log.rewind().and_then(|()| (&self.log).take(4096).read_to_end(&mut log)).map_err(broken)?;
+        let log = String::from_utf8_lossy(&log);
+        // Neither says anything about the video. ffmpeg exits with 255 when it is interrupted.
+        if matches!(status.code(), None | Some(255)) || log.contains("No space left") {
+            return Err(Error::System(format!("ffmpeg was stopped while it read {key} ({status}: {})", cause(&log))));
+        }
+        require!(status.success(), "ffmpeg cannot decode {key} ({}); restore it, or encode it again", cause(&log));
+        Ok(())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+/// Without a path or a `[decoder @ address]` in front: it goes into the manifest, which must not vary between runs.
+fn cause(log: &str) -> &str {
+    let line = log.lines().next().unwrap_or("it gives no reason");
+    let line = line.rsplit_once("] ").map_or(line, |(_, cause)| cause);
+    if line.contains("file:") { line.rsplit_once(": ").map_or("it cannot open it", |(_, cause)| cause) } else { line }
+}
+
+fn broken(error: io::Error) -> Error {
+    Error::System(format!("cannot run ffmpeg: {error}"))
+}

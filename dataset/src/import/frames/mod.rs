@@ -1,0 +1,43 @@
+//! A camera's pictures, one for each row of an episode.
+
+mod ffmpeg;
+mod images;
+mod timeline;
+mod videos;
+
+use image::RgbImage;
+
+use super::recording::{Entry, Table};
+use super::source::Source;
+use crate::Result;
+pub(super) use videos::{Videos, check_count, video_key};
+
+/// A view's quarter of the tile.
+pub(super) const VIEW_WIDTH: u32 = 160;
+pub(super) const VIEW_HEIGHT: u32 = 80;
+/// The monitoring video's pictures fit in this.
+const FILM_WIDTH: u32 = 640;
+const FILM_HEIGHT: u32 = 240;
+
+pub(super) trait Frames {
+    /// A row's picture at a view's size. Rows must be asked for in ascending order, each once.
+    fn view(&mut self, row: usize) -> Result<&RgbImage>;
+
+    /// Checks what could not be checked before. Returns the film, if one was asked for: a JPEG for each step.
+    fn finish(self: Box<Self>, warnings: &mut Vec<String>) -> Result<Vec<Vec<u8>>>;
+}
+
+/// `camera` is a place in the source's list.
+pub(super) fn open<'a>(
+    source: &'a Source,
+    entry: &Entry,
+    table: &'a Table,
+    camera: usize,
+    film: bool,
+) -> Result<Box<dyn Frames + 'a>> {
+    let name = &source.cameras[camera].name;
+    Ok(match source.info.features[name].is_in_tables() {
+        true => Box::new(images::open(&source.files, table, name, film)?),
+        false => Box::new(videos::open(source, entry, table, camera, film)?),
+    })
+}

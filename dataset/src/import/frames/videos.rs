@@ -1,0 +1,174 @@
+//! Which frames of which video are an episode's. Row i is the episode's frame i, whatever the timestamps say.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use image::RgbImage;
+
+use super::Frames;
+use super::ffmpeg::{Decoder, Ffmpeg};
+use super::timeline::Timeline;
+use crate::error::require;
+use crate::import::recording::{Cache, Clip, Entry, Files, Local, Table};
+use crate::import::source::Source;
+use crate::{Error, Result};
+
+/// Three cameras each move on to their next file while the last is still in use.
+const FILES_KEPT: usize = 6;
+
+pub struct Videos {
+    ffmpeg: OnceLock<Result<Ffmpeg>>,
+    shared: Cache<Video>,
+}
+
+struct Video {
+    file: Local,
+    /// Empty for a video of one episode, which is decoded whole.
+    timeline: Timeline,
+}
+
+impl Videos {
+    pub fn new() -> Videos {
+        Videos { ffmpeg: OnceLock::new(), shared: Cache::new(FILES_KEPT) }
+    }
+
+    pub fn ffmpeg(&self) -> Result<Ffmpeg> {
+        self.ffmpeg.get_or_init(Ffmpeg::find).clone()
+    }
+
+    /// The number of frames of each of these videos, which must be on this machine.
+    pub fn count_frames(&self, files: &Files, keys: &[String]) -> Vec<Result<usize>> {
+        let count = |keys: &[String]| {
+            let opened = keys.iter().map(|key| files.open(key)).collect::<Result<Vec<_>>>()?;
+            let paths: Vec<_> = opened.iter().map(|file| file.path.as_path()).collect();
+            Ok(self.ffmpeg()?.timelines(&keys[0], &paths)?.iter().map(Timeline::frames).collect::<Vec<_>>())
+        };
+        match count(keys) {
+            Ok(counts) => counts.into_iter().map(Ok).collect(),
+            Err(error) if keys.len() == 1 => vec![Err(error)],
+            Err(_) => keys.chunks(1).flat_map(|key| self.count_frames(files, key)).collect(),
+        }
+    }
+}
+
+/// The key of a video that exists.
+pub fn video_key(source: &Source, entry: &Entry, camera: usize) -> Result<String> {
+    let (name, clip) = (&source.cameras[camera].name, entry.clips.get(camera));
+    let mut keys = source.info.video_keys(entry.id, clip.and_then(|clip| clip.file), name);
+    if keys.is_empty() {
+        // `file-000.lossless.mp4` is a copy, not a second file.
+        let is_plain = |key: &&str| {
+            key.rsplit('/').next().and_then(|file| file.split_once('.')).is_some_and(|(_, end)| end == "mp4")
+        };
+        let own = source.files.keys().filter(|key| key.contains(&format!("/{name}/"))).filter(is_plain);
+        keys = own.take(2).map(String::from).collect();
+        require!(
+            keys.len() < 2,
+            "meta/episodes gives no videos/{name}/chunk_index and file_index to choose among {} and others; add them",
+            keys[0]
+        );
+    }
+    let key = source.files.find(&keys).ok_or_else(|| {
+        let key = keys.first().cloned().unwrap_or(format!("videos/{name}"));
+        Error::Invalid(format!("{key} is missing; restore it, or import without video by --cameras none"))
+    })?;
+    source.files.check(&key).map(|_| key)
+}
+
+/// Whether a video of `frames` frames can serve an episode. Returns the frames that do, and what is odd about it.
+pub fn check_count(
+    source: &Source,
+    key: &str,
+    clip: Option<&Clip>,
+    (rows, has_gaps): (usize, bool),
+    frames: usize,
+) -> Result<(Range<usize>, Option<String>)> {
+    let (fps, mut first, mut own) = (source.info.fps, 0, frames);
+    if let Some(clip) = clip {
+        // Offsets are sums of rounded durations, so they only mean the nearest frame.
+        let frame_at = |seconds: f64| (seconds * fps).round() as usize;
+        require!(
+            clip.from.is_some() || source.entries.len() == 1,
+            "meta/episodes gives no from_timestamp to find the episode in {key} by; add it"
+        );
+        first = clip.from.map_or(0, frame_at);
+        require!(first < frames, "{key} has {frames} frames, but its {rows} rows start at frame {first}; restore it");
+        // Some writers give the last frame's time as the end.
+        let stated = clip.to.map(frame_at).map(|end| if end + 1 == first + rows { end + 1 } else { end });
+        let end = [stated, clip.next.map(frame_at)].into_iter().flatten().fold(frames, usize::min);
+        own = end.saturating_sub(first);
+    }
+    let has = format!("{key} has {}{own} frames for {rows} rows", if own < rows { "only " } else { "" });
+    require!(own >= rows, "{has}; restore the whole video");
+    // A recorder may stop a little late. A video that is much longer has another rate or another start.
+    require!((own - rows) as f64 <= fps, "{has}, too many to pair them; encode it with one frame a row");
+    require!(own == rows || !has_gaps, "{has}, whose timestamps have gaps; encode it with one frame a row");
+    Ok((first..first + rows, (own > rows).then(|| format!("{has}, so its end is left out"))))
+}
+
+struct Playback<'a> {
+    source: &'a Source,
+    table: &'a Table,
+    key: String,
+    decoder: Decoder,
+    warning: Option<String>,
+    _video: Arc<Video>,
+}
+
+pub(super) fn open<'a>(
+    source: &'a Source,
+    entry: &Entry,
+    table: &'a Table,
+    camera: usize,
+    film: bool,
+) -> Result<impl Frames + use<'a>> {
+    let (key, ffmpeg) = (video_key(source, entry, camera)?, source.videos.ffmpeg()?);
+    let (video, window, warning) = match entry.clips.get(camera) {
+        None => (Arc::new(Video { file: source.files.open(&key)?, timeline: Timeline::default() }), None, None),
+        Some(clip) => {
+            let video = source.videos.shared.get(&key, || {
+                let file = source.files.open(&key)?;
+                Ok(Video { timeline: ffmpeg.timelines(&key, &[&file.path])?.remove(0), file })
+            })?;
+            let (timeline, size) = (&video.timeline, (table.rows(), table.has_gaps));
+            let (frames, warning) = check_count(source, &key, Some(clip), size, timeline.frames())?;
+            let (from, fps) = (clip.from.unwrap_or(0.0), source.info.fps);
+            require!(
+                timeline.nearest(from) == frames.start,
+                "{key} shows frame {} at the episode's from_timestamp of {from:.3} s, but {fps} fps means frame {}; \
+                 encode it at an even {fps} fps",
+                timeline.nearest(from),
+                frames.start
+            );
+            let window = timeline.window(frames);
+            (video, Some(window), warning)
+        }
+    };
+    let decoder = ffmpeg.decode(&video.file.path, window, film)?;
+    Ok(Playback { source, table, key, decoder, warning, _video: video })
+}
+
+impl Playback<'_> {
+    /// Decoding may give fewer frames than were listed.
+    fn end(&mut self) -> Result<(Vec<Vec<u8>>, Option<String>)> {
+        let (film, size) = (self.decoder.finish(&self.key)?, (self.table.rows(), self.table.has_gaps));
+        Ok((film, check_count(self.source, &self.key, None, size, self.decoder.frames)?.1))
+    }
+}
+
+impl Frames for Playback<'_> {
+    fn view(&mut self, row: usize) -> Result<&RgbImage> {
+        while self.decoder.frames <= row {
+            if !self.decoder.advance()? {
+                return Err(self.end().expect_err("a video that ends before a row is too short"));
+            }
+        }
+        Ok(&self.decoder.picture)
+    }
+
+    fn finish(mut self: Box<Self>, warnings: &mut Vec<String>) -> Result<Vec<Vec<u8>>> {
+        let (film, warning) = self.end()?;
+        warnings.extend(self.warning.take().or(warning));
+        Ok(self.table.grid.iter().filter_map(|&row| film.get(row).cloned()).collect())
+    }
+}

@@ -1,0 +1,55 @@
+//! Latents that come with a recording, as in FACT's layout.
+
+use std::io::{self, BufReader, Read};
+
+use half::f16;
+use npyz::{NpyFile, Order};
+
+use super::recording::{Entry, Files};
+use crate::episode::Series;
+use crate::error::require;
+use crate::pixels::LATENT;
+use crate::{Encoder, Error, Result};
+
+pub(super) const LATENTS: &str = "latents/";
+const CURE: &str = "restore it, or encode the videos anew with --encoder";
+
+pub(super) fn encoder(name: Option<&str>) -> Encoder {
+    let identity = name.map_or("precomputed".into(), |name| format!("precomputed:{name}"));
+    Encoder { name: "precomputed".into(), identity, latent: LATENT }
+}
+
+pub(super) fn latents_key(entry: &Entry) -> String {
+    format!("{LATENTS}episode_{:06}.npy", entry.id)
+}
+
+/// One for each step. The file may have one for each of the `rows`, or already one for each step of the `grid`.
+pub(super) fn read_latents(files: &Files, entry: &Entry, rows: usize, grid: &[usize]) -> Result<Series<f16>> {
+    let key = latents_key(entry);
+    let unreadable = |error| Error::Invalid(format!("{key} is not readable as a NumPy array ({error}); {CURE}"));
+    let array = NpyFile::new(BufReader::new(files.open(&key)?.reader(&key)?)).map_err(unreadable)?;
+    let (shape, steps) = (Vec::from_iter(array.shape().iter().map(|&length| length as usize)), grid.len());
+    require!(shape.get(1..) == Some(&LATENT), "{key} has the shape {shape:?}, not N × {LATENT:?}; {CURE}");
+    require!(
+        shape[0] == rows || shape[0] == steps,
+        "{key} has {} latents, but the episode has {rows} rows, which make {steps} steps at 20 Hz; {CURE}",
+        shape[0]
+    );
+    let latents = Series { width: LATENT.iter().product(), values: halves(array).map_err(unreadable)? };
+    if let Some(at) = latents.values.iter().position(|value| !value.is_finite()) {
+        let (value, row) = (latents.values[at], at / latents.width);
+        return Err(Error::Invalid(format!("{key} has {value} as float16 in latent {row}; {CURE}")));
+    }
+    Ok(if shape[0] == rows { latents.select(grid.iter().copied()) } else { latents })
+}
+
+/// The values of a float16 or float32 array, in row-major order.
+pub(super) fn halves(array: NpyFile<impl Read>) -> io::Result<Vec<f16>> {
+    if array.order() != Order::C {
+        return Err(io::Error::other("it is in Fortran order"));
+    }
+    match array.try_data::<f16>() {
+        Ok(values) => values.collect(),
+        Err(array) => array.data::<f32>().map_err(io::Error::other)?.map(|value| value.map(f16::from_f32)).collect(),
+    }
+}

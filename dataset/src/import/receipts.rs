@@ -1,0 +1,102 @@
+//! What has been converted so far. It is kept in the dataset's store until the manifest is written, so that an import
+//! can go on after a kill, and so that its parts need nothing else in common.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::manifest::{File, Shard};
+use crate::tally::Tally;
+use crate::writer::{Writer, stored_files};
+use crate::{Result, Store};
+
+const FOLDER: &str = "importing";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Receipt {
+    /// A hash of the episode's entry, and of its files' names and sizes, which every part can check.
+    pub files: String,
+    pub outcome: Outcome,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Outcome {
+    Written(Box<Written>),
+    Skipped(String),
+    /// The dataset has it already.
+    Known,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Written {
+    pub shard: Shard,
+    pub timing: String,
+    /// `None` for a held-out episode.
+    pub tally: Option<File>,
+    pub warnings: Vec<String>,
+}
+
+/// Those of one import. Imports that would write different shards do not see each other's.
+pub(super) struct Receipts {
+    store: Store,
+    folder: String,
+}
+
+/// The receipts and the dataset's files at one moment.
+pub(super) struct Listing<'a> {
+    receipts: &'a Receipts,
+    sizes: HashMap<String, u64>,
+}
+
+pub(super) fn any_left(store: &Store) -> Result<bool> {
+    Ok(!store.list(FOLDER)?.is_empty())
+}
+
+pub(super) fn remove_all(store: &Store) {
+    // Two parts that finish together trip over each other here, and what is left does no harm.
+    store.delete_folder(FOLDER).ok();
+}
+
+impl Receipts {
+    /// `settings` is a hash of all that shapes a shard, apart from its episode.
+    pub fn new(store: &Store, settings: &str) -> Receipts {
+        Receipts { store: store.clone(), folder: format!("{FOLDER}/{settings}") }
+    }
+
+    fn key(&self, episode: u64) -> String {
+        format!("{}/episode-{episode:06}.json", self.folder)
+    }
+
+    pub fn put(&self, episode: u64, receipt: &Receipt) -> Result<()> {
+        self.store.put(&self.key(episode), serde_json::to_vec(receipt).expect("a receipt is plain data").into())
+    }
+
+    pub fn put_tally(&self, writer: &Writer, episode: u64, tally: &Tally) -> Result<File> {
+        writer.put(&self.folder, &format!("episode-{episode:06}"), "bin", tally.to_bytes())
+    }
+
+    pub fn list(&self) -> Result<Listing<'_>> {
+        // A receipt is written after its files, so it is listed before them.
+        let own = self.store.list(&self.folder)?.into_iter().map(|object| (object.key, object.size));
+        Ok(Listing { receipts: self, sizes: own.chain(stored_files(&self.store)?).collect() })
+    }
+}
+
+impl Listing<'_> {
+    pub fn has(&self, episode: u64) -> bool {
+        self.sizes.contains_key(&self.receipts.key(episode))
+    }
+
+    /// `None` unless it is there, is about these `files`, and all that it refers to is there too.
+    pub fn get(&self, episode: u64, files: &str) -> Result<Option<Receipt>> {
+        let bytes = if self.has(episode) { self.receipts.store.get(&self.receipts.key(episode))? } else { None };
+        let is_whole = |receipt: &Receipt| match &receipt.outcome {
+            Outcome::Written(written) => {
+                written.shard.files().chain(&written.tally).all(|file| self.sizes.get(&file.key) == Some(&file.size))
+            }
+            Outcome::Skipped(_) | Outcome::Known => true,
+        };
+        let receipt = bytes.and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok());
+        Ok(receipt.filter(|receipt| receipt.files == files && is_whole(receipt)))
+    }
+}

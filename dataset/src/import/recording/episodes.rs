@@ -1,0 +1,121 @@
+//! The list of a recording's episodes.
+
+use arrow_array::RecordBatch;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::cells::{number_at, texts_at};
+use super::files::{Files, unreadable_json};
+use super::info::{FileNumber, Info, strings};
+use super::sheet::Sheet;
+use crate::error::require;
+use crate::writer::MAX_EPISODES;
+use crate::{Camera, Error, Result};
+
+const LINES: &str = "meta/episodes.jsonl";
+const TABLES: &str = "meta/episodes/";
+const CLIP_COLUMNS: [&str; 4] = ["chunk_index", "file_index", "from_timestamp", "to_timestamp"];
+
+#[derive(Default, Serialize)]
+pub struct Entry {
+    pub id: u64,
+    pub length: Option<usize>,
+    pub tasks: Vec<String>,
+    /// The rest is for version 3.
+    pub file: Option<FileNumber>,
+    /// From `dataset_from_index` to `dataset_to_index`.
+    pub indices: Option<f64>,
+    /// One for each camera.
+    pub clips: Vec<Clip>,
+}
+
+/// Where in a shared video an episode is, in seconds.
+#[derive(Serialize)]
+pub struct Clip {
+    pub file: Option<FileNumber>,
+    pub from: Option<f64>,
+    pub to: Option<f64>,
+    /// Where the next episode in that file starts.
+    pub next: Option<f64>,
+}
+
+/// In order of id.
+pub fn read_episodes(info: &Info, files: &Files, cameras: &[Camera]) -> Result<Vec<Entry>> {
+    let (mut entries, key) =
+        if info.shares_files() { (from_tables(files, cameras)?, TABLES) } else { (from_lines(files)?, LINES) };
+    let (count, url) = (entries.len(), files.store.url(key));
+    require!((1..=MAX_EPISODES).contains(&count), "{url} lists {count} episodes; import takes 1 to {MAX_EPISODES}");
+    entries.sort_by_key(|entry| entry.id);
+    for pair in entries.windows(2) {
+        require!(pair[0].id != pair[1].id, "{url} lists episode {} twice; remove one of them", pair[0].id);
+    }
+    (0..entries[0].clips.len()).for_each(|camera| note_neighbours(&mut entries, camera));
+    Ok(entries)
+}
+
+fn from_lines(files: &Files) -> Result<Vec<Entry>> {
+    #[derive(Deserialize)]
+    struct Line {
+        episode_index: u32,
+        length: Option<f64>,
+        #[serde(default)]
+        tasks: Value,
+    }
+    let entry = |Line { episode_index, length, tasks }| {
+        let (id, length) = (episode_index.into(), length.map(|length| length as usize));
+        Entry { id, length, tasks: strings(&tasks), ..Entry::default() }
+    };
+    let bytes = files.text(LINES)?;
+    let entries = serde_json::Deserializer::from_slice(&bytes).into_iter().map(|line| line.map(entry));
+    entries.collect::<serde_json::Result<_>>().map_err(|error| unreadable_json(&files.store.url(LINES), error))
+}
+
+fn from_tables(files: &Files, cameras: &[Camera]) -> Result<Vec<Entry>> {
+    let of_clips = cameras.iter().flat_map(|camera| CLIP_COLUMNS.map(|name| format!("videos/{}/{name}", camera.name)));
+    let of_clips: Vec<String> = of_clips.collect();
+    let mut columns = vec!["episode_index", "length", "tasks", "data/chunk_index", "data/file_index"];
+    columns.extend(["dataset_from_index", "dataset_to_index"].into_iter().chain(of_clips.iter().map(String::as_str)));
+
+    let mut entries = Vec::new();
+    for key in files.keys().filter(|key| key.starts_with(TABLES) && key.ends_with(".parquet")) {
+        let sheet = Sheet::open(files, key)?;
+        let count = entries.len() + sheet.rows();
+        require!(count <= MAX_EPISODES, "{key} brings the episodes to {count}; import takes at most {MAX_EPISODES}");
+        for batch in sheet.batches(&columns, 0..sheet.rows(), 1024)? {
+            let batch = batch?;
+            for row in 0..batch.num_rows() {
+                let no_id = || Error::Invalid(format!("{key} has a row without an episode_index; correct it"));
+                entries.push(entry_at(&batch, row, &of_clips).ok_or_else(no_id)?);
+            }
+        }
+    }
+    Ok(entries)
+}
+
+fn entry_at(batch: &RecordBatch, row: usize, of_clips: &[String]) -> Option<Entry> {
+    let number = |name: &str| number_at(batch, name, row).filter(|number| (0.0..=f64::from(u32::MAX)).contains(number));
+    let file = |chunk: &str, file: &str| Some([number(chunk)? as u64, number(file)? as u64]);
+    let clip = |[chunk, index, from, to]: &[String; 4]| Clip {
+        file: file(chunk, index),
+        from: number(from),
+        to: number(to),
+        next: None,
+    };
+    Some(Entry {
+        id: number("episode_index")? as u64,
+        length: number("length").map(|length| length as usize),
+        tasks: texts_at(batch, "tasks", row),
+        file: file("data/chunk_index", "data/file_index"),
+        indices: number("dataset_to_index").zip(number("dataset_from_index")).map(|(to, from)| to - from),
+        clips: of_clips.as_chunks().0.iter().map(clip).collect(),
+    })
+}
+
+fn note_neighbours(entries: &mut [Entry], camera: usize) {
+    let clips = entries.iter_mut().map(|entry| &mut entry.clips[camera]);
+    let mut clips: Vec<_> = clips.filter_map(|clip| Some((clip.file, clip.from?, clip))).collect();
+    clips.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    for at in 1..clips.len() {
+        clips[at - 1].2.next = (clips[at - 1].0 == clips[at].0).then_some(clips[at].1);
+    }
+}

@@ -1,0 +1,202 @@
+//! `meta/info.json`: the features, and the templates of the other files' paths.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::files::{read_text, unreadable_json};
+use crate::error::require;
+use crate::{Error, Result, Store};
+
+const INFO: &str = "meta/info.json";
+const CHUNK_EPISODES: u64 = 1000;
+/// Before version 3, and since.
+const DATA_PATHS: [&str; 2] = [
+    "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+];
+const VIDEO_PATHS: [&str; 2] = [
+    "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+];
+
+#[derive(Deserialize)]
+pub struct Info {
+    pub codebase_version: String,
+    pub robot_type: Option<String>,
+    pub fps: f64,
+    pub features: BTreeMap<String, Feature>,
+    chunks_size: Option<u64>,
+    data_path: Option<String>,
+    video_path: Option<String>,
+    /// Nothing depends on these three, so they may hold anything.
+    #[serde(default)]
+    total_episodes: Value,
+    #[serde(default)]
+    total_frames: Value,
+    #[serde(default)]
+    splits: Value,
+}
+
+#[derive(Deserialize)]
+pub struct Feature {
+    pub dtype: String,
+    #[serde(default)]
+    shape: Value,
+    #[serde(default)]
+    names: Value,
+    #[serde(default)]
+    info: Value,
+    #[serde(default)]
+    video_info: Value,
+}
+
+/// A chunk, and a file in it.
+pub type FileNumber = [u64; 2];
+
+impl Info {
+    pub fn read(store: &Store) -> Result<Info> {
+        #[derive(Deserialize)]
+        struct Version {
+            codebase_version: String,
+        }
+        let (bytes, url) = (read_text(store, INFO, "give the root folder of a LeRobot recording")?, store.url(INFO));
+        let Version { codebase_version } = serde_json::from_slice(&bytes).map_err(|e| unreadable_json(&url, e))?;
+        require!(
+            matches!(codebase_version.as_str(), "v2.0" | "v2.1" | "v3.0"),
+            "{url} describes a LeRobot {codebase_version} recording, but import reads only v2.0, v2.1 and v3.0"
+        );
+        let info: Info = serde_json::from_slice(&bytes).map_err(|error| unreadable_json(&url, error))?;
+        require!((1.0..=1000.0).contains(&info.fps), "{url} gives an fps of {}, which must be 1 to 1000", info.fps);
+        require!(info.chunks_size != Some(0), "{url} gives a chunks_size of 0; LeRobot's own is {CHUNK_EPISODES}");
+        for path in info.data_path.iter().chain(&info.video_path).chain(info.features.keys()) {
+            refuse_way_out(&url, path)?;
+        }
+        Ok(info)
+    }
+
+    /// Whether a file may hold many episodes, as in version 3.
+    pub fn shares_files(&self) -> bool {
+        self.codebase_version == "v3.0"
+    }
+
+    /// Those that the templates can lead to. `""` is the root.
+    pub fn folders(&self) -> BTreeSet<&str> {
+        let declared = self.data_path.iter().chain(&self.video_path).map(|template| {
+            let top = template.trim_start_matches("./").split_once('/').map_or("", |(top, _)| top);
+            if top.contains('{') { "" } else { top }
+        });
+        declared.chain(["meta", "data", "videos", "latents"]).collect()
+    }
+
+    /// Where an episode's table may be.
+    pub fn table_keys(&self, episode: u64, file: Option<FileNumber>) -> Vec<String> {
+        self.keys(&self.data_path, DATA_PATHS, episode, file, "")
+    }
+
+    pub fn video_keys(&self, episode: u64, file: Option<FileNumber>, camera: &str) -> Vec<String> {
+        self.keys(&self.video_path, VIDEO_PATHS, episode, file, camera)
+    }
+
+    /// Converters leave templates that match no file, so the version's standard one is the second choice.
+    fn keys(
+        &self,
+        declared: &Option<String>,
+        standard: [&str; 2],
+        episode: u64,
+        file: Option<FileNumber>,
+        camera: &str,
+    ) -> Vec<String> {
+        let own_chunk = (!self.shares_files()).then(|| episode / self.chunks_size.unwrap_or(CHUNK_EPISODES));
+        let value = |name: &str| match name {
+            "episode_index" => Some(episode.to_string()),
+            "chunk_index" | "episode_chunk" => own_chunk.or(file.map(|[chunk, _]| chunk)).map(|n| n.to_string()),
+            "file_index" | "episode_file" => file.map(|[_, file]| file.to_string()),
+            "video_key" => Some(camera.to_string()),
+            _ => None,
+        };
+        let templates = declared.as_deref().into_iter().chain([standard[usize::from(self.shares_files())]]);
+        let mut keys: Vec<_> = templates.filter_map(|template| fill(template, value)).collect();
+        keys.dedup();
+        keys
+    }
+
+    /// Where it disagrees with the list of episodes. `rows` is `None` if that lacks a length.
+    pub fn wrong_totals(&self, episodes: usize, rows: Option<usize>) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (what, total, listed) in
+            [("episodes", &self.total_episodes, Some(episodes)), ("frames", &self.total_frames, rows)]
+        {
+            if let Some((total, listed)) = total.as_f64().zip(listed).filter(|&(total, n)| total != n as f64) {
+                warnings.push(format!("{INFO} counts {total} {what}, but {listed} are listed, and only they are read"));
+            }
+        }
+        if let Some(splits) = self.splits.as_object().filter(|splits| !splits.is_empty())
+            && !splits.values().all(|range| *range == format!("0:{episodes}"))
+        {
+            warnings.push(format!("{INFO} has the splits {}, which are ignored: --holdout decides", self.splits));
+        }
+        warnings
+    }
+}
+
+pub fn refuse_way_out(file: &str, path: &str) -> Result<()> {
+    if path.starts_with('/') || path.split(['/', '\\']).any(|part| part == "..") {
+        let cure = "make it relative to the recording's root";
+        return Err(Error::Invalid(format!("{file} names {path:?}, which leads outside the recording; {cure}")));
+    }
+    Ok(())
+}
+
+/// Fills `{name}` and `{name:06d}` as Python does. `None` if the template has anything else.
+fn fill(template: &str, value: impl Fn(&str) -> Option<String>) -> Option<String> {
+    let mut parts = template.trim_start_matches("./").split('{');
+    let mut key = parts.next()?.to_string();
+    for part in parts {
+        let (field, after) = part.split_once('}')?;
+        let (name, format) = field.split_once(':').unwrap_or((field, ""));
+        let digits = format.trim_end_matches('d');
+        let width = if digits.is_empty() { 0 } else { usize::from(digits.parse::<u8>().ok()?) };
+        key += &format!("{:0>width$}{after}", value(name)?);
+    }
+    Some(key)
+}
+
+impl Feature {
+    /// The names of its columns, which recordings write as a list, a list in a list, or lists in an object.
+    pub fn names(&self) -> Vec<String> {
+        strings(&self.names)
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        self.shape.as_array().into_iter().flatten().filter_map(Value::as_f64).map(|length| length as usize).collect()
+    }
+
+    /// As declared. The tables may know better.
+    pub fn width(&self) -> usize {
+        self.shape().into_iter().fold(1, usize::saturating_mul)
+    }
+
+    pub fn is_numeric(&self) -> bool {
+        !matches!(self.dtype.as_str(), "video" | "image" | "string")
+    }
+
+    pub fn is_colour_camera(&self) -> bool {
+        let is_depth = |info: &Value| info["video.is_depth_map"] == true || info["is_depth_map"] == true;
+        matches!(self.dtype.as_str(), "video" | "image") && !is_depth(&self.info) && !is_depth(&self.video_info)
+    }
+
+    pub fn is_in_tables(&self) -> bool {
+        self.dtype != "video"
+    }
+}
+
+pub fn strings(value: &Value) -> Vec<String> {
+    match value {
+        Value::String(text) => vec![text.clone()],
+        Value::Array(items) => items.iter().flat_map(strings).collect(),
+        Value::Object(fields) => fields.values().flat_map(strings).collect(),
+        _ => Vec::new(),
+    }
+}

@@ -1,0 +1,20 @@
+//! Reads LeRobot's files. Rows and video streams count for more than what the metadata says of them.
+
+mod cache;
+mod cells;
+mod clock;
+mod episodes;
+mod files;
+mod info;
+mod sheet;
+mod table;
+mod tables;
+mod tasks;
+
+pub(super) use cache::Cache;
+pub(super) use episodes::{Clip, Entry, read_episodes};
+pub(super) use files::{Files, Local};
+pub(super) use info::{Info, refuse_way_out};
+pub(super) use table::{Joined, Table};
+pub(super) use tables::{Tables, table_files};
+pub(super) use tasks::{Tasks, read_tasks};

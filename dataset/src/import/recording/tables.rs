@@ -1,0 +1,145 @@
+//! Finds an episode's rows.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::cache::Cache;
+use super::cells::scalars;
+use super::episodes::Entry;
+use super::files::{Files, missing};
+use super::info::Info;
+use super::sheet::Sheet;
+use crate::error::require;
+use crate::{Error, Result};
+
+const EPISODE: &str = "episode_index";
+const FILES_KEPT: usize = 4;
+
+pub struct Tables {
+    open: Cache<TableFile>,
+    /// The file that holds each episode. It is made when the metadata first misleads.
+    search: OnceLock<Result<HashMap<u64, String>>>,
+}
+
+pub struct TableFile {
+    pub sheet: Sheet,
+    /// Rows that follow one another and name the same episode. Empty without that column.
+    runs: Vec<(f64, Range<usize>)>,
+}
+
+pub struct Rows {
+    pub file: Arc<TableFile>,
+    pub range: Range<usize>,
+    pub warnings: Vec<String>,
+}
+
+impl Tables {
+    pub fn new() -> Tables {
+        Tables { open: Cache::new(FILES_KEPT), search: OnceLock::new() }
+    }
+
+    /// `entries` are all the recording's.
+    pub fn rows_of(&self, entry: &Entry, info: &Info, files: &Files, entries: &[Entry]) -> Result<Rows> {
+        let keys = info.table_keys(entry.id, entry.file);
+        let named = files.find(&keys).map(|key| self.file(files, &key)).transpose()?;
+        if !info.shares_files() {
+            return whole(named.ok_or_else(|| missing(&keys[0]))?, entry);
+        }
+        let mut warnings = Vec::new();
+        let holds_it = |file: &&Arc<TableFile>| file.runs.is_empty() || file.runs_of(entry).next().is_some();
+        let file = match named.as_ref().filter(holds_it) {
+            Some(file) => file.clone(),
+            None => {
+                let found = self.search(files)?.get(&entry.id).map(String::as_str).or(only_table(files, entries));
+                let key = found.ok_or_else(|| match (&named, keys.first()) {
+                    (None, Some(key)) => missing(key),
+                    (_, key) => Error::Invalid(format!(
+                        "neither {} nor any other readable table has rows with its {EPISODE}; restore them",
+                        key.map_or("data/", String::as_str)
+                    )),
+                })?;
+                warnings.extend(keys.first().map(|named| format!("its rows are in {key}, not in {named}")));
+                self.file(files, key)?
+            }
+        };
+        let key = &file.sheet.key;
+        if file.runs.is_empty() {
+            require!(entries.len() == 1, "{key} has no column {EPISODE} to tell its episodes apart by; add it");
+            return whole(file, entry);
+        }
+        let [at] = file.runs_of(entry).collect::<Vec<_>>()[..] else {
+            return Err(Error::Invalid(format!("in {key}, its rows are not together; correct the {EPISODE} column")));
+        };
+        // Each unlisted run is told of once, by the listed episode before it, or at the file's start by that after it.
+        let is_unlisted =
+            |run: &&(f64, _)| entries.binary_search_by(|entry| (entry.id as f64).total_cmp(&run.0)).is_err();
+        let before = if file.runs[..at].iter().all(|run| is_unlisted(&run)) { &file.runs[..at] } else { &[] };
+        for (id, rows) in before.iter().chain(file.runs[at + 1..].iter().take_while(is_unlisted)) {
+            let rows = rows.len();
+            warnings.push(format!("{key} also has {rows} rows of episode {id}, which is not listed and is left out"));
+        }
+        Ok(Rows { range: file.runs[at].1.clone(), file, warnings })
+    }
+
+    fn file(&self, files: &Files, key: &str) -> Result<Arc<TableFile>> {
+        self.open.get(key, || TableFile::open(files, key))
+    }
+
+    fn search(&self, files: &Files) -> Result<&HashMap<u64, String>> {
+        let search = || {
+            let mut places = HashMap::new();
+            for key in table_files(files) {
+                match self.file(files, key) {
+                    Ok(file) => places.extend(file.runs.iter().map(|&(id, _)| (id as u64, key.into()))),
+                    Err(Error::Invalid(_)) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok(places)
+        };
+        self.search.get_or_init(search).as_ref().map_err(Clone::clone)
+    }
+}
+
+pub fn table_files(files: &Files) -> impl Iterator<Item = &str> {
+    files.keys().filter(|key| key.ends_with(".parquet") && !key.starts_with("meta/"))
+}
+
+fn only_table<'a>(files: &'a Files, entries: &[Entry]) -> Option<&'a str> {
+    table_files(files).next().filter(|_| entries.len() == 1 && table_files(files).count() == 1)
+}
+
+fn whole(file: Arc<TableFile>, entry: &Entry) -> Result<Rows> {
+    let (key, range) = (&file.sheet.key, 0..file.sheet.rows());
+    require!(!range.is_empty(), "{key} has no rows; remove the episode from the list in meta/");
+    if let Some((other, _)) = file.runs.iter().find(|&&(id, _)| id != entry.id as f64) {
+        return Err(Error::Invalid(format!("{key} holds rows of episode {other}; correct its {EPISODE} column")));
+    }
+    Ok(Rows { file, range, warnings: Vec::new() })
+}
+
+impl TableFile {
+    fn open(files: &Files, key: &str) -> Result<TableFile> {
+        let (sheet, mut runs, mut row) = (Sheet::open(files, key)?, Vec::<(f64, Range<usize>)>::new(), 0);
+        if sheet.has(EPISODE) {
+            for batch in sheet.batches(&[EPISODE], 0..sheet.rows(), 1 << 14)? {
+                for id in scalars(key, &batch?, EPISODE)?.unwrap_or_default() {
+                    row += 1;
+                    match runs.last_mut() {
+                        Some((last, rows)) if last.total_cmp(&id).is_eq() => rows.end = row,
+                        _ => runs.push((id, row - 1..row)),
+                    }
+                }
+            }
+            if row != sheet.rows() {
+                return Err(sheet.lacks_rows());
+            }
+        }
+        Ok(TableFile { sheet, runs })
+    }
+
+    fn runs_of(&self, entry: &Entry) -> impl Iterator<Item = usize> {
+        (0..self.runs.len()).filter(|&at| self.runs[at].0 == entry.id as f64)
+    }
+}

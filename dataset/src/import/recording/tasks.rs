@@ -1,0 +1,53 @@
+//! The texts that rows refer to by `task_index`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::cells::{number_at, texts_at};
+use super::files::{Files, unreadable_json};
+use super::sheet::Sheet;
+use crate::Result;
+use crate::error::require;
+
+const LINES: &str = "meta/tasks.jsonl";
+const TABLE: &str = "meta/tasks.parquet";
+/// LeRobot 0.4 left the text as an index without a name.
+const TEXT_COLUMNS: [&str; 2] = ["task", "__index_level_0__"];
+
+pub type Tasks = BTreeMap<u64, String>;
+
+/// Empty if the recording has no such file.
+pub fn read_tasks(files: &Files) -> Result<Tasks> {
+    match (files.size(TABLE), files.size(LINES)) {
+        (Some(_), _) => from_table(&Sheet::open(files, TABLE)?),
+        (None, Some(_)) => from_lines(files),
+        (None, None) => Ok(Tasks::new()),
+    }
+}
+
+fn from_lines(files: &Files) -> Result<Tasks> {
+    #[derive(Deserialize)]
+    struct Line {
+        task_index: u64,
+        task: Option<String>,
+    }
+    let (bytes, url, mut tasks) = (files.text(LINES)?, files.store.url(LINES), Tasks::new());
+    for line in serde_json::Deserializer::from_slice(&bytes).into_iter() {
+        let Line { task_index, task } = line.map_err(|error| unreadable_json(&url, error))?;
+        let task = task.unwrap_or_default();
+        let is_alone = tasks.insert(task_index, task.clone()).is_none_or(|other| other == task);
+        require!(is_alone, "{url} gives two texts for task {task_index}; remove one of the lines");
+    }
+    Ok(tasks)
+}
+
+fn from_table(sheet: &Sheet) -> Result<Tasks> {
+    let (text, mut tasks) = (TEXT_COLUMNS[usize::from(!sheet.has(TEXT_COLUMNS[0]))], Tasks::new());
+    for batch in sheet.batches(&["task_index", text], 0..sheet.rows(), 1024)? {
+        let batch = batch?;
+        let task = |row| Some((number_at(&batch, "task_index", row)? as u64, texts_at(&batch, text, row).pop()?));
+        tasks.extend((0..batch.num_rows()).filter_map(task));
+    }
+    Ok(tasks)
+}

@@ -1,0 +1,124 @@
+//! Streams one rank's samples. A background thread plans some steps ahead, starts the downloads that those steps
+//! need, and decodes and assembles batches as the downloads arrive.
+
+mod planner;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::error::require;
+use crate::store::runtime;
+use crate::{Error, MAX_BLOCKS, Mixture, Result, Sample};
+use planner::{Downloads, Planner};
+
+/// With these two, a global position cannot overflow.
+const MAX_BATCH: usize = 1 << 20;
+const MAX_STEP: u64 = 1 << 40;
+
+#[derive(Clone, Debug)]
+pub struct LoaderConfig {
+    pub seed: u64,
+    pub global_batch: usize,
+    /// This rank's part of the global batch.
+    pub slots: Range<usize>,
+    /// Counted from 0.
+    pub first_step: u64,
+    /// Blocks in a sample.
+    pub blocks: usize,
+    /// State and actions are padded to this many columns.
+    pub width: usize,
+    /// Whether samples come with their instructions.
+    pub text: bool,
+}
+
+impl LoaderConfig {
+    /// A rank with few samples takes short steps, and so must look further ahead.
+    fn steps_planned(&self) -> usize {
+        (256 / self.slots.len()).clamp(16, 64)
+    }
+
+    fn batches_ready(&self) -> usize {
+        self.steps_planned() / 8
+    }
+
+    fn downloads_in_flight(&self) -> usize {
+        (4 * self.slots.len()).clamp(16, 64)
+    }
+}
+
+/// Dropping it cancels its downloads and waits for nothing.
+pub struct Loader {
+    batches: mpsc::Receiver<Result<Vec<Sample>>>,
+    failure: Option<Error>,
+    downloads: Arc<Downloads>,
+}
+
+impl Loader {
+    /// `data` is a [`Mixture`] or one [`crate::Dataset`].
+    pub fn start(data: impl Into<Mixture>, config: LoaderConfig) -> Result<Loader> {
+        let mixture = data.into();
+        let LoaderConfig { global_batch, ref slots, first_step, blocks, .. } = config;
+        require!(global_batch <= MAX_BATCH, "a global batch of {global_batch} is above the limit of {MAX_BATCH}");
+        require!(first_step <= MAX_STEP, "step {first_step} is above the limit of {MAX_STEP}");
+        require!(!slots.is_empty() && slots.end <= global_batch, "a batch of {global_batch} has no slots {slots:?}");
+        require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");
+        mixture.datasets().iter().try_for_each(|dataset| dataset.robot().check_fits(config.width))?;
+        if config.text {
+            mixture.check_text()?;
+        }
+
+        let (sender, batches) = mpsc::channel(config.batches_ready());
+        let turns = Semaphore::new(config.downloads_in_flight());
+        let downloads = Arc::new(Downloads { turns, text: config.text, bytes: AtomicU64::new(0) });
+        let (runtime, shared) = (runtime()?, downloads.clone());
+        let run = move || {
+            runtime.block_on(async {
+                tokio::select! {
+                    () = sender.closed() => {}
+                    Err(error) = produce(mixture, config, shared, &sender) => drop(sender.send(Err(error)).await),
+                }
+            })
+        };
+        let spawned = std::thread::Builder::new().name("loader".into()).spawn(run);
+        spawned.map_err(|error| Error::System(format!("cannot start the loader's thread: {error}")))?;
+        Ok(Loader { batches, failure: None, downloads })
+    }
+
+    /// What it has downloaded so far, for later steps too.
+    pub fn bytes_read(&self) -> u64 {
+        self.downloads.bytes.load(Relaxed)
+    }
+
+    /// The next step's samples for this rank's slots, in order. After an error, every call returns that error.
+    pub fn next_batch(&mut self) -> Result<Vec<Sample>> {
+        let stopped = || self.failure.clone().unwrap_or(Error::System("the loader's thread has stopped".into()));
+        let batch = futures::executor::block_on(self.batches.recv()).unwrap_or_else(|| Err(stopped()));
+        batch.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}
+
+async fn produce(
+    mixture: Mixture,
+    config: LoaderConfig,
+    downloads: Arc<Downloads>,
+    batches: &mpsc::Sender<Result<Vec<Sample>>>,
+) -> Result<()> {
+    let mut planner = Planner::new(&mixture, &config, downloads)?;
+    let mut planned: VecDeque<_> = (0..config.steps_planned()).map(|_| planner.next_step()).collect();
+    while let Some(step) = planned.pop_front() {
+        let mut batch = Vec::with_capacity(step.len());
+        for (group, row) in step {
+            let sample = group.blocks().await?.sample(row, config.blocks, config.width);
+            batch.push(Sample { dataset: group.place_in_mixture, ..sample });
+        }
+        if batches.send(Ok(batch)).await.is_err() {
+            break;
+        }
+        planned.push_back(planner.next_step());
+    }
+    Ok(())
+}

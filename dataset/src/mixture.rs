@@ -1,0 +1,88 @@
+//! The datasets of one run, and the share of the samples that each gives.
+
+use crate::error::require;
+use crate::{Dataset, Result};
+
+const MAX_DATASETS: usize = 256;
+/// With this, the smallest batch still has a place for every dataset.
+const MIN_SHARE: f64 = 1e-4;
+
+/// Each dataset keeps its own robot and statistics. All have the same frame encoder.
+#[derive(Clone, Debug)]
+pub struct Mixture {
+    datasets: Vec<Dataset>,
+    shares: Vec<f64>,
+}
+
+impl Mixture {
+    /// Without weights, each dataset counts by its number of samples.
+    pub fn new(datasets: Vec<Dataset>, weights: Option<&[f64]>) -> Result<Mixture> {
+        let count = datasets.len();
+        require!((1..=MAX_DATASETS).contains(&count), "a run takes 1 to {MAX_DATASETS} datasets, not {count}");
+        let sizes: Vec<f64> = datasets.iter().map(|dataset| dataset.samples() as f64).collect();
+        let weights = weights.unwrap_or(&sizes);
+        require!(weights.len() == count, "--weights has {} numbers for {count} --data; give one each", weights.len());
+        let total: f64 = weights.iter().sum();
+        require!(
+            total.is_finite() && weights.iter().all(|&weight| weight > 0.0),
+            "--weights are {weights:?}, but must be finite and above 0"
+        );
+        let (first, shares) = (&datasets[0], weights.iter().map(|weight| weight / total).collect::<Vec<_>>());
+        for (index, (dataset, share)) in datasets.iter().zip(&shares).enumerate() {
+            let url = dataset.url();
+            require!(*share >= MIN_SHARE, "{url} would give under {MIN_SHARE} of the samples; raise it by --weights");
+            require!(
+                datasets[..index].iter().all(|other| other.fingerprint() != dataset.fingerprint()),
+                "--data gives the dataset of {url} twice; give it once, with a higher weight"
+            );
+            require!(
+                dataset.encoder() == first.encoder(),
+                "the latents of {} are by {}, and those of {url} by {}; import both with the same --encoder",
+                first.url(),
+                first.encoder().identity,
+                dataset.encoder().identity
+            );
+        }
+        Ok(Mixture { datasets, shares })
+    }
+
+    pub fn datasets(&self) -> &[Dataset] {
+        &self.datasets
+    }
+
+    /// They add up to 1.
+    pub fn shares(&self) -> &[f64] {
+        &self.shares
+    }
+
+    /// Whether all have instructions, by the same encoder.
+    pub fn check_text(&self) -> Result<()> {
+        let first = &self.datasets[0];
+        for dataset in &self.datasets {
+            let url = dataset.url();
+            require!(
+                dataset.text_encoding().is_some(),
+                "{url} has no encoded instructions, which `model.use_text` needs; \
+                 import it with --text-encoder umt5:PATH, or turn that off"
+            );
+            require!(
+                dataset.text_encoding() == first.text_encoding(),
+                "the instructions of {} and {url} are by different encoders; import both with the same --text-encoder",
+                first.url()
+            );
+        }
+        Ok(())
+    }
+}
+
+impl From<&Dataset> for Mixture {
+    fn from(dataset: &Dataset) -> Mixture {
+        Mixture { datasets: vec![dataset.clone()], shares: vec![1.0] }
+    }
+}
+
+impl From<&Mixture> for Mixture {
+    fn from(mixture: &Mixture) -> Mixture {
+        mixture.clone()
+    }
+}

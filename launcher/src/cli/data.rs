@@ -1,0 +1,94 @@
+//! What the user can type after `lockstep data`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use lockstep_dataset::ActionKind;
+
+#[derive(Subcommand)]
+pub enum DataCommand {
+    /// Write demonstrations of a two-handed task that needs both vision and touch
+    Synth {
+        #[arg(long, value_name = "URL")]
+        out: String,
+        #[arg(long, value_name = "N", default_value_t = 64)]
+        episodes: usize,
+        #[arg(long, value_name = "S", default_value_t = 0)]
+        seed: u64,
+        #[command(flatten)]
+        split: Split,
+    },
+    /// Convert a LeRobot recording. After an interruption, the same command goes on
+    Import(Box<Import>),
+    /// Describe a dataset, and warn of what is odd in it
+    Inspect {
+        #[arg(required_unless_present = "html")]
+        url: Option<String>,
+        #[arg(long)]
+        json: bool,
+        /// Write a page of tiles, curves and histograms [default: to standard output]
+        #[arg(long, value_name = "FILE", conflicts_with = "json")]
+        html: Option<Option<PathBuf>>,
+    },
+    /// Read a whole dataset and check every checksum
+    Verify { url: String },
+}
+
+#[derive(Args)]
+pub struct Split {
+    /// Keep the last N episodes for evaluation [default: a tenth]
+    #[arg(long, value_name = "N")]
+    pub holdout: Option<usize>,
+    /// Frames between the starts of samples
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub stride: usize,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// The folder that holds meta/info.json: a path, a bucket's URL, or hf://datasets/OWNER/NAME[@REVISION]
+    pub source: String,
+    #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
+    pub out: Option<String>,
+    #[command(flatten)]
+    pub split: Split,
+    /// List unusable episodes and leave them out, instead of stopping
+    #[arg(long)]
+    pub skip_bad: bool,
+    /// Only show the mapping, and what is wrong with the recording
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Add the episodes that the dataset at --out lacks, as a new version of it
+    #[arg(long)]
+    pub append: bool,
+    /// The head, left wrist and right wrist cameras, with commas between [default: chosen by name]
+    #[arg(long, value_name = "LIST|none", value_delimiter = ',')]
+    pub cameras: Option<Vec<String>>,
+    /// The features that make up the state, with commas between [default: observation.state]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub state_columns: Option<Vec<String>>,
+    /// The features that make up an action [default: action]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub action_columns: Option<Vec<String>>,
+    /// The feature that holds touch [default: observation.tactile_force, if there is one]
+    #[arg(long, value_name = "NAME|none")]
+    pub touch_column: Option<String>,
+    /// absolute, delta, velocity or eef62 [default: eef62 for that layout, else as recorded]
+    #[arg(long, value_name = "KIND")]
+    pub actions: Option<ActionKind>,
+    /// What makes the latents [default: precomputed if the recording has latents, else pixels]
+    #[arg(long, value_name = "pixels|wan2.2:PATH|precomputed")]
+    pub encoder: Option<String>,
+    /// What encodes the instructions [default: precomputed if the recording has a text cache, else none]
+    #[arg(long, value_name = "umt5:PATH|precomputed|none")]
+    pub text_encoder: Option<String>,
+    /// Share the work among N processes, of which the last to finish completes the dataset
+    #[arg(long, value_name = "N")]
+    pub parts: Option<usize>,
+    /// Which of them this is [default: SLURM_ARRAY_TASK_ID or JOB_COMPLETION_INDEX]
+    #[arg(long, value_name = "I", requires = "parts")]
+    pub part: Option<usize>,
+    /// A config of the model family to prepare for [default: FACT]
+    #[arg(long = "for", value_name = "CONFIG")]
+    pub config: Option<String>,
+}

@@ -1,0 +1,81 @@
+//! `lockstep data import` and `inspect`, on recordings that the `lerobot` package wrote.
+
+use rustix::process::Signal;
+
+use crate::lab::{Lab, train, wait_until};
+
+const ENCODERS: &str = "models/tests/encoders/fixtures";
+
+/// It holds `arm`, whose pictures are inside its tables, and the encoders' tiny weights.
+pub fn lab() -> Lab {
+    let lab = Lab::empty();
+    lab.copy_in("tests/peers/lerobot/png", "arm");
+    lab.copy_in(ENCODERS, "weights");
+    lab
+}
+
+fn fingerprint(lab: &Lab, data: &str) -> serde_json::Value {
+    lab.json(&format!("data inspect {data}"))["fingerprint"].clone()
+}
+
+#[test]
+fn the_mapping_is_printed_and_a_dry_run_writes_nothing() {
+    let lab = lab();
+    let mapping = ["LeRobot v3.0, 3 episodes at 30 fps", "head         observation.images.front", "action [3], delta"];
+    let dry = lab.ok("data import arm --out data --dry-run --actions delta");
+    assert!(mapping.iter().all(|line| dry.stdout.contains(line)) && lab.names("data").is_empty());
+    lab.ok("data import arm --out data --actions delta").says_once(&mapping);
+    for (flags, cause) in [
+        ("--encoder dino", "use pixels, wan2.2:PATH or precomputed"),
+        ("--encoder wan2.2:weights/umt5", "weights/umt5"),
+        ("--text-encoder clip", "use umt5:PATH"),
+        ("--for fact_base_text", "give --text-encoder umt5:PATH"),
+        ("--parts 4", "--parts needs --part I"),
+    ] {
+        lab.run(&format!("data import arm --out other {flags}")).failed(2, &[cause]);
+    }
+}
+
+#[test]
+fn a_killed_import_goes_on_and_parts_come_from_the_scheduler() {
+    let (lab, flags) = (lab(), "--encoder wan2.2:weights/wan --text-encoder umt5:weights/umt5");
+    lab.ok(&format!("data import arm --out whole {flags}"));
+
+    let line = format!("data import arm --out killed {flags}");
+    let running = lab.start_with(&line, &[("RAYON_NUM_THREADS", "1")]);
+    let has_receipt =
+        |folder: &String| lab.names(&format!("killed/importing/{folder}")).iter().any(|name| name.ends_with(".json"));
+    wait_until("a first episode", || lab.names("killed/importing").iter().any(has_receipt));
+    running.signal(Signal::KILL);
+    running.finish();
+    lab.run("data inspect killed").failed(2, &["its import has not finished"]);
+    lab.ok(&line).says_once(&["an earlier try had converted"]);
+    assert_eq!(fingerprint(&lab, "killed"), fingerprint(&lab, "whole"));
+    assert_eq!(lab.names("killed"), lab.names("whole"));
+
+    // The same weights under Wan's own names.
+    let line =
+        "data import arm --out parts --parts 2 --encoder wan2.2:weights/original --text-encoder umt5:weights/original";
+    assert!(
+        lab.start_with(line, &[("SLURM_ARRAY_TASK_ID", "2")]).finish().exited(0).stdout.contains("this part is done")
+    );
+    lab.start_with(line, &[("JOB_COMPLETION_INDEX", "1")]).finish().exited(0);
+    assert_eq!(fingerprint(&lab, "parts"), fingerprint(&lab, "whole"));
+
+    let summary = lab.json("data inspect whole");
+    assert!(summary["encoder"]["identity"].as_str().unwrap().starts_with("wan2.2-"));
+    assert_eq!((&summary["text_encoder"]["width"], summary["tasks"].as_array().unwrap().len()), (&32.into(), 3));
+    lab.ok("data import arm --out data");
+    lab.run(&train("run", "--data whole")).failed(2, &["by pixels-1", "by wan2.2-", "the same --encoder"]);
+}
+
+#[test]
+fn the_page_goes_to_a_file_or_to_standard_output() {
+    let lab = Lab::new();
+    lab.ok("data inspect data --html page.html");
+    assert!(lab.read("page.html").contains("finger 9[5]"));
+    for line in ["data inspect data --html", "data inspect --html data"] {
+        assert_eq!(lab.ok(line).stdout.trim_end(), lab.read("page.html"));
+    }
+    lab.run("data inspect data --html nowhere/page.html").failed(2, &["cannot write nowhere/page.html"]);
+}

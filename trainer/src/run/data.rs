@@ -1,0 +1,133 @@
+//! The datasets of a run: as the user names them, and as the run remembers them.
+
+use lockstep_dataset::{Dataset, Encoder, Mixture, Robot, Statistics, Store, TextEncoding};
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::error::require;
+
+#[derive(Clone, Default)]
+pub struct Data {
+    pub urls: Vec<String>,
+    /// By default each dataset counts by its number of samples.
+    pub weights: Option<Vec<f64>>,
+    /// Whether to leave the versions that the run began with for the newest.
+    pub newest: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DatasetIdentity {
+    pub url: String,
+    pub fingerprint: String,
+    #[serde(default = "first_version")]
+    pub version: u32,
+    /// Of the samples.
+    #[serde(default = "all")]
+    pub share: f64,
+}
+
+/// What turns a robot's readings into the model's inputs, and the model's outputs into its actions.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Units {
+    robot: Robot,
+    statistics: Statistics,
+    encoder: Encoder,
+    text_encoder: Option<TextEncoding>,
+}
+
+fn first_version() -> u32 {
+    1
+}
+
+fn all() -> f64 {
+    1.0
+}
+
+impl Data {
+    /// The flags of `lockstep train` that mean the same.
+    pub fn flags(&self) -> Vec<String> {
+        let mut flags: Vec<_> = self.urls.iter().map(|url| format!("--data={url}")).collect();
+        flags.extend(self.weights.iter().flatten().map(|weight| format!("--weights={weight}")));
+        flags.extend(self.newest.then(|| "--newest-data".into()));
+        flags
+    }
+
+    /// A dataset that has grown since the run took it as one of `earlier` is opened as it was then.
+    pub(crate) fn open(&self, earlier: &[DatasetIdentity]) -> Result<Mixture> {
+        let open = |(at, url): (usize, &String)| {
+            let dataset = Dataset::open(url)?;
+            let then = earlier.iter().find(|then| then.url == dataset.url()).or(earlier.get(at));
+            let Some(then) = then.filter(|_| !self.newest) else { return Ok(dataset) };
+            let pinned = dataset.as_of(then.version, &then.fingerprint)?.unwrap_or(dataset.clone());
+            if pinned.version() < dataset.version() {
+                tracing::info!(
+                    "{url} has grown, and the run stays with its version {}; --newest-data --accept-changes moves on",
+                    pinned.version()
+                );
+            }
+            Ok(pinned)
+        };
+        Ok(Mixture::new(self.urls.iter().enumerate().map(open).collect::<Result<_>>()?, self.weights.as_deref())?)
+    }
+}
+
+impl DatasetIdentity {
+    pub fn all_of(mixture: &Mixture) -> Vec<DatasetIdentity> {
+        let identity = |(dataset, &share): (&Dataset, _)| DatasetIdentity {
+            url: dataset.url(),
+            fingerprint: dataset.fingerprint().into(),
+            version: dataset.version(),
+            share,
+        };
+        mixture.datasets().iter().zip(mixture.shares()).map(identity).collect()
+    }
+
+    /// For a rank, whose supervisor has reached them.
+    pub fn open_all(identities: &[DatasetIdentity]) -> Result<Mixture> {
+        let open = |DatasetIdentity { url, fingerprint, version, .. }: &DatasetIdentity| {
+            let dataset = Dataset::open_version(Store::open(url)?.known_to_answer(), *version)?;
+            require!(dataset.fingerprint() == fingerprint, "the dataset {url} was replaced as the job started");
+            Ok(dataset)
+        };
+        let shares: Vec<f64> = identities.iter().map(|identity| identity.share).collect();
+        Ok(Mixture::new(identities.iter().map(open).collect::<Result<_>>()?, Some(&shares))?)
+    }
+
+    pub fn listed(identities: &[DatasetIdentity]) -> String {
+        let with_share = |identity: &DatasetIdentity| format!("{} ({:.1} %)", identity.url, 100.0 * identity.share);
+        match identities {
+            [only] => only.url.clone(),
+            several => several.iter().map(with_share).collect::<Vec<_>>().join(", "),
+        }
+    }
+
+    /// How `now` would give other samples than `earlier`.
+    pub fn change(earlier: &[DatasetIdentity], now: &[DatasetIdentity]) -> Option<String> {
+        let (pairs, before) = (earlier.iter().zip(now), DatasetIdentity::listed(earlier));
+        if earlier.len() != now.len() {
+            return Some(format!("it was trained on {before}"));
+        }
+        if let Some((then, _)) = pairs.clone().find(|(then, now)| then.fingerprint != now.fingerprint) {
+            return Some(format!("the dataset is not the one that was at {}", then.url));
+        }
+        pairs
+            .into_iter()
+            .any(|(then, now)| (then.share - now.share).abs() > 1e-12)
+            .then(|| format!("the weights were {before}"))
+    }
+}
+
+impl Units {
+    pub fn of(dataset: &Dataset) -> Units {
+        Units {
+            robot: dataset.robot().clone(),
+            statistics: dataset.statistics().clone(),
+            encoder: dataset.encoder().clone(),
+            text_encoder: dataset.text_encoding().cloned(),
+        }
+    }
+
+    pub fn all_of(mixture: &Mixture) -> Vec<Units> {
+        mixture.datasets().iter().map(Units::of).collect()
+    }
+}
