@@ -3,7 +3,7 @@
 use half::f16;
 use image::{RgbImage, imageops};
 
-use super::frames::{self, Frames, VIEW_HEIGHT, VIEW_WIDTH};
+use super::frames::{self, Frames, Playing, VIEW_HEIGHT, VIEW_WIDTH};
 use super::options::{FrameEncoder, Latents};
 use super::precomputed::read_latents;
 use super::recording::{Entry, Table};
@@ -17,16 +17,22 @@ const TILES_AT_ONCE: usize = 8;
 type Views<'a> = Vec<(View, Box<dyn Frames + 'a>)>;
 
 /// Returns the episode, under the id `id`, and what is odd about it.
-pub(super) fn convert(source: &Source, entry: &Entry, id: u64, held_out: bool) -> Result<(Episode, Vec<String>)> {
+pub(super) fn convert(
+    source: &Source,
+    entry: &Entry,
+    id: u64,
+    held_out: bool,
+    threads: usize,
+) -> Result<(Episode, Vec<String>)> {
     let table = source.table(entry)?;
     let (grid, mut warnings) = (&table.grid, table.warnings.clone());
     let mut film = |views: Views| {
         let films = views.into_iter().map(|(_, frames)| frames.finish(&mut warnings)).collect::<Result<Vec<_>>>()?;
         Ok(films.into_iter().next().unwrap_or_default())
     };
+    let playing = |camera| Playing { film: held_out && camera == 0, threads };
     let open = |cameras: usize| {
-        let open =
-            |at: usize| Ok((source.cameras[at].view, frames::open(source, entry, &table, at, held_out && at == 0)?));
+        let open = |at: usize| Ok((source.cameras[at].view, frames::open(source, entry, &table, at, playing(at))?));
         (0..cameras.min(source.cameras.len())).map(open).collect::<Result<Views>>()
     };
     let (latent, head_camera) = match &source.latents {

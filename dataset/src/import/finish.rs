@@ -76,7 +76,7 @@ impl<'a> Job<'a> {
                 return Ok(());
             }
             let again = in_parallel(&wrong, |&&(at, episode)| {
-                Ok((at, self.convert(outcomes[at].0, &episode.timing, !episode.shard.held_out)?))
+                Ok((at, self.convert(outcomes[at].0, &episode.timing, !episode.shard.held_out, wrong.len())?))
             })?;
             again.into_iter().for_each(|(at, outcome)| outcomes[at].1 = outcome);
         }

@@ -16,9 +16,12 @@ use super::text_cache::TextCache;
 use super::{or_skipped, unusable};
 use crate::error::require;
 use crate::tally::Tally;
-use crate::workers::in_parallel;
+use crate::workers::{in_parallel, workers};
 use crate::writer::Writer;
 use crate::{Dataset, Error, Progress, Result, Skipped, Store, TextEncoder, manifest};
+
+/// Where there are fewer episodes than cores, the decoders take the rest.
+const MOST_DECODER_THREADS: usize = 8;
 
 pub(super) struct Job<'a> {
     pub source: &'a Source,
@@ -85,7 +88,7 @@ impl<'a> Job<'a> {
             if earlier.is_some_and(|receipt| is_of(&receipt.outcome, episode)) {
                 reused.fetch_add(1, Relaxed);
             } else {
-                self.convert(episode.entry, &episode.timing, episode.entry.id >= first_held_out)?;
+                self.convert(episode.entry, &episode.timing, episode.entry.id >= first_held_out, new.len())?;
             }
             progress(done.fetch_add(1, Relaxed) + 1, new.len() as u64);
             Ok(())
@@ -111,9 +114,10 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// Converts one episode, and records the outcome.
-    pub fn convert(&self, entry: &Entry, timing: &str, held_out: bool) -> Result<Outcome> {
-        let outcome = match or_skipped(entry, convert(self.source, entry, self.id(entry), held_out))? {
+    /// Converts one of `among` episodes, and records the outcome.
+    pub fn convert(&self, entry: &Entry, timing: &str, held_out: bool, among: usize) -> Result<Outcome> {
+        let threads = (workers() / among).clamp(1, MOST_DECODER_THREADS);
+        let outcome = match or_skipped(entry, convert(self.source, entry, self.id(entry), held_out, threads))? {
             Ok((episode, warnings)) => {
                 let tally = (!held_out).then(|| Tally::of(&self.writer.robot, &episode));
                 let tally = tally.map(|tally| self.receipts.put_tally(&self.writer, entry.id, &tally)).transpose()?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::cameras;
 use super::columns::Columns;
-use super::frames::Videos;
+use super::frames::{Videos, check_installed};
 use super::mapping::Doubts;
 use super::options::{ImportOptions, Latents};
 use super::precomputed::{self, LATENTS};
@@ -41,9 +41,8 @@ impl Source {
         let (needed, wanted) = (needs_video.then_some(&files), options.cameras.as_deref());
         let cameras = cameras::choose(&info, needed, wanted, &mut doubts, &mut warnings)?;
         doubts.settle(&files.store.url(""))?;
-        let videos = Videos::new();
         if needs_video && cameras.iter().any(|camera| !info.features[&camera.name].is_in_tables()) {
-            videos.ffmpeg()?;
+            check_installed()?;
         }
 
         let (entries, tasks) = (read_episodes(&info, &files, &cameras)?, read_tasks(&files)?);
@@ -53,7 +52,8 @@ impl Source {
         if let Some(found) = files.find(&keys).filter(|found| *found != keys[0]) {
             tracing::warn!("meta/info.json leads to {}, which is not there; reading {found} and its like", keys[0]);
         }
-        Ok(Source { files, info, entries, tasks, columns, cameras, latents, videos, warnings, tables: Tables::new() })
+        let (videos, tables) = (Videos::new(), Tables::new());
+        Ok(Source { files, info, entries, tasks, columns, cameras, latents, videos, warnings, tables })
     }
 
     pub fn url(&self) -> String {

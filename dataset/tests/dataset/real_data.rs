@@ -1,4 +1,4 @@
-//! Recordings of real robots, from the folder that `LOCKSTEP_REAL_DATA` names. `docs/data.md` gives their sources.
+//! Recordings of real robots, from the folder that `LOCKSTEP_REAL_DATA` names. `docs/import.md` gives their sources.
 //! `tests/peers/compare_import.py` checks every frame and value of them.
 
 use std::path::PathBuf;

@@ -14,21 +14,16 @@ use crate::error::require;
 use crate::import::recording::Local;
 use crate::{Error, Result};
 
-/// The option that stops ffmpeg from repeating or dropping frames got its first name here in version 5.1.
-const PACING_OPTIONS: [&str; 2] = ["-fps_mode", "-vsync"];
 const GLOBAL: &str = "-nostdin -y -v error -xerror -copyts -filter_threads 1";
 /// A playlist under a video's name could make ffmpeg read other files, or the network.
-const INPUT: &str = "-threads 1 -protocol_whitelist file -format_whitelist mov,matroska,avi";
+const INPUT: &str = "-reinit_filter 0 -protocol_whitelist file -format_whitelist mov,matroska,avi";
+/// With one frame for each second, no version of ffmpeg repeats or drops any to even out their times.
+const RENUMBER: &str = "settb=1,setpts=N";
 /// The same pixels on every processor.
 const SCALING: &str = "flags=area+accurate_rnd+full_chroma_int+bitexact";
 const AS_JPEGS: &str = "-threads 1 -c:v mjpeg -pix_fmt yuvj420p -q:v 4 -flags +bitexact -dct int -f image2pipe";
 /// The end of one JPEG and the start of the next.
 const JPEG_SEAM: [u8; 4] = [0xff, 0xd9, 0xff, 0xd8];
-
-#[derive(Clone, Copy)]
-pub struct Ffmpeg {
-    pacing_option: &'static str,
-}
 
 /// A running ffmpeg, which ends when this is dropped.
 struct Process {
@@ -46,60 +41,53 @@ pub struct Decoder {
     film: Option<Local>,
 }
 
-impl Ffmpeg {
-    pub fn find() -> Result<Ffmpeg> {
-        let mut cause = String::new();
-        for pacing_option in PACING_OPTIONS {
-            match Command::new("ffmpeg").args([pacing_option, "passthrough", "-version"]).output() {
-                Ok(output) if output.status.success() => return Ok(Ffmpeg { pacing_option }),
-                Ok(output) => cause = output.status.to_string(),
-                Err(error) => cause = error.to_string(),
-            }
-        }
-        Err(Error::Invalid(format!(
-            "importing video needs the program ffmpeg, which does not run ({cause}); \
-             install it on the PATH, or use --cameras none"
-        )))
-    }
+/// Looks without starting it, which takes as long as decoding a short episode.
+pub fn check_installed() -> Result<()> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    require!(
+        std::env::split_paths(&folders).any(|folder| folder.join("ffmpeg").is_file()),
+        "importing video needs the program ffmpeg; install it on the PATH, or use --cameras none"
+    );
+    Ok(())
+}
 
-    /// Lists frames without decoding them. Starting ffmpeg takes longer than that, so one does many videos.
-    pub fn timelines(self, name: &str, paths: &[&Path]) -> Result<Vec<Timeline>> {
-        let mut command = command();
-        paths.iter().for_each(|path| add_input(&mut command, path));
-        command.args((0..paths.len()).flat_map(|input| ["-map".into(), format!("{input}:v:0")]));
-        let mut process = Process::start(command.args(["-c", "copy", "-f", "framecrc", "-"]))?;
-        let mut timelines: Vec<Timeline> = paths.iter().map(|_| Timeline::default()).collect();
-        for line in (&mut process.output).lines() {
-            timeline::read_line(&line.map_err(broken)?, &mut timelines);
-        }
-        process.finish(name).map(|()| timelines)
+/// Lists frames without decoding them. Starting ffmpeg takes longer than that, so one does many videos.
+pub fn timelines(name: &str, paths: &[&Path]) -> Result<Vec<Timeline>> {
+    let mut command = command();
+    paths.iter().for_each(|path| add_input(&mut command, path, 1));
+    command.args((0..paths.len()).flat_map(|input| ["-map".into(), format!("{input}:v:0")]));
+    let mut process = Process::start(command.args(["-c", "copy", "-f", "framecrc", "-"]))?;
+    let mut timelines: Vec<Timeline> = paths.iter().map(|_| Timeline::default()).collect();
+    for line in (&mut process.output).lines() {
+        timeline::read_line(&line.map_err(broken)?, &mut timelines);
     }
+    process.finish(name)?.map_or(Ok(timelines), |cause| Err(undecodable(name, &cause)))
+}
 
-    /// Frames come in presentation order. With `film`, each is also kept as a larger JPEG.
-    pub fn decode(self, path: &Path, window: Option<Window>, film: bool) -> Result<Decoder> {
-        let (mut command, mut trim) = (command(), String::new());
-        if let Some(Window { seek, start, end }) = window {
-            let seek = seek.map(|seek| format!("-seek_timestamp 1 -noaccurate_seek -ss {seek:.6}"));
-            command.args(seek.iter().flat_map(|options| options.split(' ')));
-            for (side, moment) in [("start", start), ("end", end)] {
-                trim.extend(moment.map(|moment| format!("trim={side}={moment:.6},")));
-            }
+/// Frames come in presentation order. With `film`, each is also kept as a larger JPEG.
+pub fn decode(path: &Path, window: Option<Window>, film: bool, threads: usize) -> Result<Decoder> {
+    let (mut command, mut trim) = (command(), String::new());
+    if let Some(Window { seek, start, end }) = window {
+        let seek = seek.map(|seek| format!("-seek_timestamp 1 -noaccurate_seek -ss {seek:.6}"));
+        command.args(seek.iter().flat_map(|options| options.split(' ')));
+        for (side, moment) in [("start", start), ("end", end)] {
+            trim.extend(moment.map(|moment| format!("trim={side}={moment:.6},")));
         }
-        add_input(&mut command, path);
-        let mut add_output = |size: String, format: &str, target: OsString| {
-            let filter = format!("{trim}setpts=N/FRAME_RATE/TB,scale={size}:{SCALING}");
-            command.args(["-map", "0:v:0", self.pacing_option, "passthrough", "-vf", &filter]);
-            command.args(format.split(' ')).arg(target);
-        };
-        add_output(format!("{VIEW_WIDTH}:{VIEW_HEIGHT}"), "-threads 1 -pix_fmt rgb24 -f rawvideo", "-".into());
-        let film = film.then(tempfile::tempfile).transpose().map_err(broken)?.map(Local::temporary);
-        if let Some(film) = &film {
-            let size = format!("{FILM_WIDTH}:{FILM_HEIGHT}:force_original_aspect_ratio=decrease:force_divisible_by=2");
-            add_output(size, AS_JPEGS, as_file(&film.path));
-        }
-        let picture = RgbImage::new(VIEW_WIDTH, VIEW_HEIGHT);
-        Ok(Decoder { process: Process::start(&mut command)?, picture, frames: 0, film })
     }
+    add_input(&mut command, path, threads);
+    let mut add_output = |size: String, format: &str, target: OsString| {
+        let filter = format!("{trim}{RENUMBER},scale={size}:{SCALING}");
+        command.args(["-map", "0:v:0", "-r", "1", "-vf", &filter]);
+        command.args(format.split(' ')).arg(target);
+    };
+    add_output(format!("{VIEW_WIDTH}:{VIEW_HEIGHT}"), "-threads 1 -pix_fmt rgb24 -f rawvideo", "-".into());
+    let film = film.then(tempfile::tempfile).transpose().map_err(broken)?.map(Local::temporary);
+    if let Some(film) = &film {
+        let size = format!("{FILM_WIDTH}:{FILM_HEIGHT}:force_original_aspect_ratio=decrease:force_divisible_by=2");
+        add_output(size, AS_JPEGS, as_file(&film.path));
+    }
+    let picture = RgbImage::new(VIEW_WIDTH, VIEW_HEIGHT);
+    Ok(Decoder { process: Process::start(&mut command)?, picture, frames: 0, film })
 }
 
 fn command() -> Command {
@@ -108,8 +96,8 @@ fn command() -> Command {
     command
 }
 
-fn add_input(command: &mut Command, path: &Path) {
-    command.args(INPUT.split(' ')).arg("-i").arg(as_file(path));
+fn add_input(command: &mut Command, path: &Path, threads: usize) {
+    command.args(INPUT.split(' ')).args(["-threads", &threads.to_string(), "-i"]).arg(as_file(path));
 }
 
 fn as_file(path: &Path) -> OsString {
@@ -130,7 +118,11 @@ impl Decoder {
     /// Decodes the rest, and returns the film.
     pub fn finish(&mut self, key: &str) -> Result<Vec<Vec<u8>>> {
         while self.advance()? {}
-        self.process.finish(key)?;
+        if let Some(cause) = self.process.finish(key)? {
+            // Which fault a decoder meets first depends on its threads, and the manifest must not.
+            tracing::warn!("ffmpeg says of {key}: {cause}");
+            return Err(undecodable(key, "it is damaged, or in a codec that this ffmpeg lacks"));
+        }
         let Some(film) = &self.film else { return Ok(Vec::new()) };
         let (bytes, mut jpegs) = (std::fs::read(&film.path).map_err(broken)?, Vec::new());
         let mut rest = &bytes[..];
@@ -156,7 +148,8 @@ impl Process {
         Ok(Process { child, output, log })
     }
 
-    fn finish(&mut self, key: &str) -> Result<()> {
+    /// Returns its complaint about the video, if it has failed.
+    fn finish(&mut self, key: &str) -> Result<Option<String>> {
         let status = self.child.wait().map_err(broken)?;
         let mut log = Vec::new();
         self.log.rewind().and_then(|()| (&self.log).take(4096).read_to_end(&mut log)).map_err(broken)?;
@@ -165,8 +158,7 @@ impl Process {
         if matches!(status.code(), None | Some(255)) || log.contains("No space left") {
             return Err(Error::System(format!("ffmpeg was stopped while it read {key} ({status}: {})", cause(&log))));
         }
-        require!(status.success(), "ffmpeg cannot decode {key} ({}); restore it, or encode it again", cause(&log));
-        Ok(())
+        Ok((!status.success()).then(|| cause(&log).into()))
     }
 }
 
@@ -181,6 +173,10 @@ fn cause(log: &str) -> &str {
     let line = log.lines().next().unwrap_or("it gives no reason");
     let line = line.rsplit_once("] ").map_or(line, |(_, cause)| cause);
     if line.contains("file:") { line.rsplit_once(": ").map_or("it cannot open it", |(_, cause)| cause) } else { line }
+}
+
+fn undecodable(key: &str, cause: &str) -> Error {
+    Error::Invalid(format!("ffmpeg cannot decode {key} ({cause}); restore it, or encode it again"))
 }
 
 fn broken(error: io::Error) -> Error {

@@ -10,6 +10,7 @@ use image::RgbImage;
 use super::recording::{Entry, Table};
 use super::source::Source;
 use crate::Result;
+pub(super) use ffmpeg::check_installed;
 pub(super) use videos::{Videos, check_count, video_key};
 
 /// A view's quarter of the tile.
@@ -18,6 +19,14 @@ pub(super) const VIEW_HEIGHT: u32 = 80;
 /// The monitoring video's pictures fit in this.
 const FILM_WIDTH: u32 = 640;
 const FILM_HEIGHT: u32 = 240;
+
+#[derive(Clone, Copy)]
+pub(super) struct Playing {
+    /// Whether to keep larger pictures for the monitoring video.
+    pub film: bool,
+    /// For a video's decoder.
+    pub threads: usize,
+}
 
 pub(super) trait Frames {
     /// A row's picture at a view's size. Rows must be asked for in ascending order, each once.
@@ -33,11 +42,11 @@ pub(super) fn open<'a>(
     entry: &Entry,
     table: &'a Table,
     camera: usize,
-    film: bool,
+    playing: Playing,
 ) -> Result<Box<dyn Frames + 'a>> {
     let name = &source.cameras[camera].name;
     Ok(match source.info.features[name].is_in_tables() {
-        true => Box::new(images::open(&source.files, table, name, film)?),
-        false => Box::new(videos::open(source, entry, table, camera, film)?),
+        true => Box::new(images::open(&source.files, table, name, playing.film)?),
+        false => Box::new(videos::open(source, entry, table, camera, playing)?),
     })
 }

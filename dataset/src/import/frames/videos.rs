@@ -1,13 +1,13 @@
 //! Which frames of which video are an episode's. Row i is the episode's frame i, whatever the timestamps say.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use image::RgbImage;
 
-use super::Frames;
-use super::ffmpeg::{Decoder, Ffmpeg};
+use super::ffmpeg::{self, Decoder};
 use super::timeline::Timeline;
+use super::{Frames, Playing};
 use crate::error::require;
 use crate::import::recording::{Cache, Clip, Entry, Files, Local, Table};
 use crate::import::source::Source;
@@ -17,7 +17,6 @@ use crate::{Error, Result};
 const FILES_KEPT: usize = 6;
 
 pub struct Videos {
-    ffmpeg: OnceLock<Result<Ffmpeg>>,
     shared: Cache<Video>,
 }
 
@@ -29,24 +28,26 @@ struct Video {
 
 impl Videos {
     pub fn new() -> Videos {
-        Videos { ffmpeg: OnceLock::new(), shared: Cache::new(FILES_KEPT) }
+        Videos { shared: Cache::new(FILES_KEPT) }
     }
 
-    pub fn ffmpeg(&self) -> Result<Ffmpeg> {
-        self.ffmpeg.get_or_init(Ffmpeg::find).clone()
+    fn shared(&self, files: &Files, key: &str) -> Result<Arc<Video>> {
+        self.shared.get(key, || {
+            let file = files.open(key)?;
+            Ok(Video { timeline: ffmpeg::timelines(key, &[&file.path])?.remove(0), file })
+        })
     }
 
     /// The number of frames of each of these videos, which must be on this machine.
     pub fn count_frames(&self, files: &Files, keys: &[String]) -> Vec<Result<usize>> {
-        let count = |keys: &[String]| {
-            let opened = keys.iter().map(|key| files.open(key)).collect::<Result<Vec<_>>>()?;
-            let paths: Vec<_> = opened.iter().map(|file| file.path.as_path()).collect();
-            Ok(self.ffmpeg()?.timelines(&keys[0], &paths)?.iter().map(Timeline::frames).collect::<Vec<_>>())
+        let at_once = || {
+            let opened = keys.iter().map(|key| files.open(key).ok()).collect::<Option<Vec<_>>>()?;
+            ffmpeg::timelines("the videos", &Vec::from_iter(opened.iter().map(|file| file.path.as_path()))).ok()
         };
-        match count(keys) {
-            Ok(counts) => counts.into_iter().map(Ok).collect(),
-            Err(error) if keys.len() == 1 => vec![Err(error)],
-            Err(_) => keys.chunks(1).flat_map(|key| self.count_frames(files, key)).collect(),
+        match (keys.len() > 1).then(at_once).flatten() {
+            Some(timelines) => timelines.iter().map(|timeline| Ok(timeline.frames())).collect(),
+            // One by one, each fault has its file.
+            None => keys.iter().map(|key| Ok(self.shared(files, key)?.timeline.frames())).collect(),
         }
     }
 }
@@ -120,16 +121,13 @@ pub(super) fn open<'a>(
     entry: &Entry,
     table: &'a Table,
     camera: usize,
-    film: bool,
+    Playing { film, threads }: Playing,
 ) -> Result<impl Frames + use<'a>> {
-    let (key, ffmpeg) = (video_key(source, entry, camera)?, source.videos.ffmpeg()?);
+    let key = ffmpeg::check_installed().and_then(|()| video_key(source, entry, camera))?;
     let (video, window, warning) = match entry.clips.get(camera) {
         None => (Arc::new(Video { file: source.files.open(&key)?, timeline: Timeline::default() }), None, None),
         Some(clip) => {
-            let video = source.videos.shared.get(&key, || {
-                let file = source.files.open(&key)?;
-                Ok(Video { timeline: ffmpeg.timelines(&key, &[&file.path])?.remove(0), file })
-            })?;
+            let video = source.videos.shared(&source.files, &key)?;
             let (timeline, size) = (&video.timeline, (table.rows(), table.has_gaps));
             let (frames, warning) = check_count(source, &key, Some(clip), size, timeline.frames())?;
             let (from, fps) = (clip.from.unwrap_or(0.0), source.info.fps);
@@ -144,7 +142,7 @@ pub(super) fn open<'a>(
             (video, Some(window), warning)
         }
     };
-    let decoder = ffmpeg.decode(&video.file.path, window, film)?;
+    let decoder = ffmpeg::decode(&video.file.path, window, film, threads)?;
     Ok(Playback { source, table, key, decoder, warning, _video: video })
 }
 
