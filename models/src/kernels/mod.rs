@@ -14,6 +14,8 @@ mod plain;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Device, Tensor};
 
 pub use host::{Blank, peak_flops};
@@ -26,6 +28,11 @@ const NORM_EPS: f32 = 1e-6;
 const HIDDEN: f32 = -1e30;
 /// Wider heads are left to the twin.
 const WIDEST_HEAD: usize = 128;
+
+/// Only the last may be shorter than `size`.
+fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
+}
 
 #[derive(Clone, Copy)]
 pub struct Kernels {

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use burn::tensor::Tensor;
 
+use super::pieces;
+
 /// The first `head` rows are at level 0. The others come in runs of `length` rows, at levels 1, 2 and so on, and
 /// after the last level at 1 again.
 #[derive(Clone, Copy)]
@@ -24,10 +26,7 @@ impl Runs {
 
     /// The runs, after the head in pieces that are no longer. Sums over rows are taken over these first.
     pub(super) fn tiles(self, rows: usize) -> impl Iterator<Item = Range<usize>> {
-        let cut = move |Range { start, end }: Range<usize>| {
-            (start..end).step_by(self.length).map(move |first| first..end.min(first + self.length))
-        };
-        cut(0..self.head).chain(cut(self.head..rows))
+        pieces(0..self.head, self.length).chain(pieces(self.head..rows, self.length))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::prefetch::{CACHE_LINE, needed_later};
+use crate::kernels::pieces;
 
 /// Columns of a panel: whole tiles in either direction, on any CPU.
 pub const PANEL: usize = 48;
@@ -82,10 +83,6 @@ impl<'a> Panels<'a> {
     pub fn panel(&self, index: usize) -> &'a [Line] {
         &self.lines[index * self.stride..][..self.rows]
     }
-}
-
-pub fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }
 
 vectorised! {

@@ -18,16 +18,16 @@ impl Optimizer for Host {
         if a.is_sole_owner() {
             let mut sums = a;
             add_to(sums.all_mut(), b.all());
-            return sums.into_flat();
+            return sums.into_tensor();
         }
         crate::tensor(a.all().iter().zip(b.all()).map(|(a, b)| a + b).collect(), [length], &Device::flex())
     }
 
     fn squares(&self, gradient: Tensor<2>) -> Tensor<1> {
-        let (mut sums, gradient) = (Values::unset([gradient.dims()[0], 1]), Values::of(gradient));
+        let (mut sums, gradient) = (Values::unset([gradient.dims()[0]]), Values::of(gradient));
         let chunks = sums.all_mut().iter_mut().zip(gradient.all().chunks_exact(gradient.width));
         spread(chunks, COST * gradient.all().len(), |(sum, chunk)| *sum = squares(chunk));
-        sums.into_tensor().squeeze_dim(1)
+        sums.into_tensor()
     }
 
     fn adamw(&self, state: [Tensor<2>; 3], gradient: Tensor<2>, rates: Tensor<2>, step: AdamStep) -> [Tensor<2>; 3] {

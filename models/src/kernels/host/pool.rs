@@ -25,8 +25,8 @@ thread_local! {
 }
 
 /// With whatever values it had.
-pub fn reuse(shape: [usize; 2]) -> Option<FloatTensor<Flex>> {
-    let length = Some(shape[0] * shape[1]).filter(|&length| length >= SMALLEST)?;
+pub fn reuse<const D: usize>(shape: [usize; D]) -> Option<FloatTensor<Flex>> {
+    let length = Some(shape.iter().product::<usize>()).filter(|&length| length >= SMALLEST)?;
     POOL.with_borrow_mut(|Pool { shares, .. }| {
         let newest =
             shares.iter().rposition(|(_, share)| share.layout().num_elements() == length && share.is_unique())?;

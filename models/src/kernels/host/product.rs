@@ -7,11 +7,11 @@ use burn::tensor::{DType, Tensor};
 
 use super::Host;
 use super::functions::gelu_in_place;
-use super::matrix::{Lines, Matrix, PANEL, Panels, fill, pieces};
+use super::matrix::{Lines, Matrix, PANEL, Panels, fill};
 use super::threads::spread;
 use super::tiles::{Left, MAX_DEPTH, Start, multiply};
 use super::values::Values;
-use crate::kernels::{Form, Products};
+use crate::kernels::{Form, Products, pieces};
 
 /// A block of the right operand has this many lines, and stays in the second-level cache while all rows pass it.
 const BLOCK: usize = 3072;

@@ -16,10 +16,10 @@ const COST: usize = 32;
 
 impl Rows for Host {
     fn column_sums(&self, y: Tensor<2>) -> Tensor<1> {
-        let (y, mut sums) = (Values::of(y.clone()), Values::zeros([1, y.dims()[1]]));
+        let (y, mut sums) = (Values::of(y.clone()), Values::zeros([y.dims()[1]]));
         let total = sums.all_mut();
         y.all().chunks_exact(y.width).for_each(|row| add_to(total, row));
-        sums.into_tensor().squeeze_dim(0)
+        sums.into_tensor()
     }
 
     fn gelu(&self, y: Tensor<2>) -> Tensor<2> {

@@ -26,22 +26,18 @@ impl Values {
     }
 
     /// To be overwritten.
-    pub fn unset(shape: [usize; 2]) -> Self {
+    pub fn unset<const D: usize>(shape: [usize; D]) -> Self {
         let tensor = pool::reuse(shape).unwrap_or_else(|| Self::zeros(shape).tensor);
-        Self { tensor, width: shape[1], is_pooled: true }
+        Self { tensor, width: shape[D - 1], is_pooled: true }
     }
 
-    pub fn zeros(shape: [usize; 2]) -> Self {
-        Self::of(crate::tensor(vec![0.0; shape[0] * shape[1]], shape, &Device::flex()))
+    pub fn zeros<const D: usize>(shape: [usize; D]) -> Self {
+        Self::of(crate::tensor(vec![0.0; shape.iter().product()], shape, &Device::flex()))
     }
 
     /// Whether it can be changed in place.
     pub fn is_sole_owner(&self) -> bool {
         self.tensor.is_unique() && self.tensor.storage::<f32>().len() == self.all().len()
-    }
-
-    pub fn into_flat(self) -> Tensor<1> {
-        Tensor::from_primitive::<Flex>(self.tensor)
     }
 
     pub fn all(&self) -> &[f32] {
@@ -56,7 +52,8 @@ impl Values {
         Matrix::new(self.all(), self.all().len() / self.width, self.width, self.width)
     }
 
-    pub fn into_tensor(self) -> Tensor<2> {
+    /// In the shape that it came with.
+    pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
         if self.is_pooled {
             pool::keep_share(&self.tensor);
         }
@@ -69,7 +66,7 @@ pub struct Blank(Values);
 
 impl Blank {
     pub fn new(length: usize) -> Self {
-        Blank(Values::unset([1, length]))
+        Blank(Values::unset([length]))
     }
 
     pub fn values(&mut self) -> &mut [f32] {
@@ -77,6 +74,6 @@ impl Blank {
     }
 
     pub fn into_tensor(self) -> Tensor<1> {
-        self.0.into_tensor().squeeze_dim(0)
+        self.0.into_tensor()
     }
 }

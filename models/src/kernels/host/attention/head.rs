@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use super::softmax::{normalise, normalise_backward, scaled, score_gradients, softmax};
 use super::{Inputs, Parts};
-use crate::kernels::Group;
 use crate::kernels::host::functions::sum;
-use crate::kernels::host::matrix::{Line, Lines, Matrix, PANEL, Panels, pieces};
+use crate::kernels::host::matrix::{Line, Lines, Matrix, PANEL, Panels};
 use crate::kernels::host::prefetch::{CACHE_LINE, needed_later};
 use crate::kernels::host::tiles::{Left, Start, multiply};
+use crate::kernels::{Group, pieces};
 
 /// How many places ahead a token is requested from memory.
 const LEAD: usize = 8;

@@ -46,10 +46,9 @@ impl Attention for Host {
         let outputs = outputs.each_ref().map(Values::matrix);
         spread(tasks, 5 * inputs.cost(), |(head, parts, gain)| head.backward(outputs, parts, gain));
 
-        let mut gain = Values::zeros([1, width]);
+        let mut gain = Values::zeros([width]);
         gains.chunks_exact(width).for_each(|part| add_to(gain.all_mut(), part));
-        let gain = gain.into_tensor().squeeze_dim(0);
-        HeadGradients { own: own.into_tensor(), memory: memory.map(Values::into_tensor), gain }
+        HeadGradients { own: own.into_tensor(), memory: memory.map(Values::into_tensor), gain: gain.into_tensor() }
     }
 }
 
