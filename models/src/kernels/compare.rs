@@ -18,21 +18,8 @@ pub enum Family {
 impl Family {
     pub const ALL: [Family; 4] = [Family::Products, Family::Rows, Family::Attention, Family::Optimizer];
 
-    #[cfg(feature = "cuda")]
     pub fn name(self) -> &'static str {
         ["products", "norms and GELU", "attention", "AdamW"][self as usize]
-    }
-}
-
-#[cfg(feature = "cuda")]
-impl Kernels {
-    pub(super) fn taking(self, family: Family, from: Kernels) -> Kernels {
-        match family {
-            Family::Products => Kernels { products: from.products, ..self },
-            Family::Rows => Kernels { rows: from.rows, ..self },
-            Family::Attention => Kernels { attention: from.attention, ..self },
-            Family::Optimizer => Kernels { optimizer: from.optimizer, ..self },
-        }
     }
 }
 

@@ -4,6 +4,8 @@
 //! are checked against. None adds with atomics or is chosen by timing, so each gives the same bits every time.
 
 #[cfg(any(test, feature = "cuda"))]
+mod adopt;
+#[cfg(any(test, feature = "cuda"))]
 mod compare;
 #[cfg(any(test, feature = "cuda"))]
 pub mod gpu;

@@ -82,9 +82,9 @@ impl Hardware {
     pub fn check_kernels(&self, device: &Device, stages: &[Stage], tf32: bool) -> Option<String> {
         #[cfg(feature = "cuda")]
         if self.gpus > 0 {
-            let faults = lockstep_models::cuda::start(device, stages, tf32);
-            faults.iter().for_each(|fault| tracing::warn!("{fault}; the plain twins run instead, and slower"));
-            return faults.is_empty().then(|| "the fused operations agree with their plain twins".into());
+            let warnings = lockstep_models::cuda::start(device, stages, tf32);
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            return warnings.is_empty().then(|| "the fused operations agree with their plain twins".into());
         }
         None
     }

@@ -1,5 +1,6 @@
 //! Every fused operation against its twin. The reference test checks the whole model against PyTorch.
 
+mod fallback;
 mod software;
 
 use burn::tensor::{DType, Device, Tensor};

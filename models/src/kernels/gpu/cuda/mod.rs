@@ -13,7 +13,8 @@ pub use stream::{failure, on_stream, on_stream_now};
 use super::{Blas, Gpu};
 use crate::Stage;
 use crate::kernels::Kernels;
-use crate::kernels::compare::{Family, Trial};
+use crate::kernels::adopt::adopt;
+use crate::kernels::compare::Family;
 use driver::Cuda;
 
 const BLAS: &str = "libcublasLt.so.13";
@@ -22,28 +23,16 @@ static CUDA: LazyLock<Cuda> = LazyLock::new(Cuda::default);
 static CHECKED: OnceLock<(Kernels, Vec<String>)> = OnceLock::new();
 
 /// Compares each family of fused operations with its twins at the sizes of `stages`, and from then on uses those that
-/// agree. Returns what is wrong with the others. Only a process's first call does anything. With `tf32`, products of f32 may round their operands.
+/// agree. Returns a warning for each of the others. Only a process's first call does anything. With `tf32`, products of
+/// f32 may round their operands.
 pub fn start(device: &Device, stages: &[Stage], tf32: bool) -> &'static [String] {
-    let (_, faults) = CHECKED.get_or_init(|| {
-        let (gpu, mut kernels) = (&*Box::leak(Box::new(Gpu { driver: &*CUDA })), Kernels::PLAIN);
-        let mut adopt = |family: Family, with: Result<Kernels, String>| -> Result<(), String> {
-            let candidate = Kernels::PLAIN.taking(family, with?);
-            for &Stage { dim, heads, dtype } in stages {
-                let outcome = Trial { kernels: candidate, device: device.clone(), dtype, dim, heads, tf32 }.run(family);
-                failure().map_or(outcome, Err)?;
-            }
-            kernels = kernels.taking(family, candidate);
-            Ok(())
-        };
+    let (_, warnings) = CHECKED.get_or_init(|| {
+        let gpu = &*Box::leak(Box::new(Gpu { driver: &*CUDA }));
         let ours = Kernels { rows: gpu, attention: gpu, optimizer: gpu, ..Kernels::PLAIN };
-        let faults = Family::ALL.into_iter().filter_map(|family| {
-            let with = if family == Family::Products { with_blas(tf32) } else { Ok(ours) };
-            adopt(family, with).err().map(|fault| format!("fused {}: {fault}", family.name()))
-        });
-        let faults = faults.collect();
-        (kernels, faults)
+        let offer = |family: Family| if family == Family::Products { with_blas(tf32) } else { Ok(ours) };
+        adopt(offer, failure, device, stages, tf32)
     });
-    faults
+    warnings
 }
 
 fn with_blas(tf32: bool) -> Result<Kernels, String> {
