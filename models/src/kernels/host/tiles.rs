@@ -14,8 +14,6 @@ use super::prefetch::{CACHE_LINE, needed_later, needed_soon};
 
 /// The most columns of a left operand that is given by rows.
 pub const MAX_DEPTH: usize = 384;
-/// Vectors in a row of a full tile.
-const WIDEST: usize = 3;
 /// Steps along the inner index between two requests for what the next tiles need.
 const UNROLL: usize = 4;
 /// How many lines of the right operand ahead are requested.
@@ -72,16 +70,18 @@ struct Tiles<'a> {
 impl WithSimd for Tiles<'_> {
     type Output = ();
 
-    /// A tile's sums and one row of the right operand must fit in the registers.
+    /// A tile's sums and one row of the right operand must fit in the registers. Of the shapes that fit in 16, this
+    /// one reads the least of the right operand, and with AVX2 whole cache lines.
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        if S::REGISTER_COUNT >= 32 { self.run::<S, 8>(simd) } else { self.run::<S, 4>(simd) }
+        if S::REGISTER_COUNT >= 32 { self.run::<S, 8, 3>(simd) } else { self.run::<S, 6, 2>(simd) }
     }
 }
 
 impl Tiles<'_> {
+    /// A full tile has `WIDEST` vectors in a row.
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run<S: Simd, const ROWS: usize, const WIDEST: usize>(self, simd: S) {
         let Tiles { output, stride, start, left, right, strip } = self;
         let (Left::Rows(Matrix { rows, .. }) | Left::Columns(_, rows)) = left;
         let (widest, mut spare) = (WIDEST * S::F32_LANES, [[0.0; PANEL]; ROWS]);
@@ -104,7 +104,7 @@ impl Tiles<'_> {
                 let lines = right.panel(column / PANEL);
                 let inputs = Inputs { left, strip, lines, row, column, next };
                 if height == ROWS && width.is_multiple_of(S::F32_LANES) {
-                    Tile { output, stride, first, inputs }.run::<S, ROWS>(simd, width);
+                    Tile { output, stride, first, inputs }.run::<S, ROWS, WIDEST>(simd, width);
                     continue;
                 }
                 // A tile that an edge cuts is computed whole, in a place of its own.
@@ -112,7 +112,7 @@ impl Tiles<'_> {
                     line[..width].copy_from_slice(&first.unwrap_or(&output[index * stride..])[..width]);
                 }
                 Tile { output: spare.as_flattened_mut(), stride: PANEL, first: None, inputs }
-                    .run::<S, ROWS>(simd, width);
+                    .run::<S, ROWS, WIDEST>(simd, width);
                 for (index, line) in spare[..height].iter().enumerate() {
                     output[index * stride..][..width].copy_from_slice(&line[..width]);
                 }
@@ -141,7 +141,7 @@ struct Inputs<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S, width: usize) {
+    fn run<S: Simd, const ROWS: usize, const WIDEST: usize>(self, simd: S, width: usize) {
         match width.div_ceil(S::F32_LANES) {
             1 => simd.vectorize(Shaped::<ROWS, 1>(self)),
             2 => simd.vectorize(Shaped::<ROWS, 2>(self)),
