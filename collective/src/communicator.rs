@@ -14,6 +14,11 @@ pub trait Buffer: Clone {
     /// Element by element, rounded as IEEE 754 says.
     fn add(self, other: Self) -> Self;
     fn concat(parts: Vec<Self>) -> Self;
+
+    /// The same, for `length` values in all. It may copy each part while that is in the cache, before the next is made.
+    fn concat_as_made(parts: impl Iterator<Item = Result<Self>>, _length: usize) -> Result<Self> {
+        parts.collect::<Result<_>>().map(Self::concat)
+    }
 }
 
 /// What a rank expects.
@@ -38,6 +43,12 @@ pub trait Transport<B>: Send {
     {
         let received = self.exchange(sends, &due(&pieces))?;
         Ok(B::concat(in_order(pieces, received)))
+    }
+
+    /// How many values of each slice a reduce-scatter exchanges and adds before it goes on. It must be the same on all
+    /// ranks, and does not change the sums.
+    fn values_at_a_time(&self) -> usize {
+        usize::MAX
     }
 
     /// Whether [`Transport::reduce_in_any_order`] is available.
@@ -86,6 +97,22 @@ impl<B: Buffer> Communicator<B> {
             let sum = mine.into_iter().reduce(B::add).expect("every rank has a term");
             return self.transport.reduce_in_any_order(sum, slices);
         }
+        let (step, length) = (self.transport.values_at_a_time(), slices[self.topology.rank()].len());
+        let longest = slices.iter().map(Range::len).max().unwrap_or(0);
+        if longest <= step {
+            return self.reduce_along_tree(mine, terms, slices);
+        }
+        let mut sums = (0..longest).step_by(step).filter_map(|done| {
+            let next =
+                |slice: &Range<usize>| slice.end.min(slice.start + done)..slice.end.min(slice.start + done + step);
+            self.reduce_along_tree(mine.clone(), terms, &slices.iter().map(next).collect::<Vec<_>>()).transpose()
+        });
+        // A rank without a slice has no sums, but takes part to the end.
+        if length == 0 { sums.next().transpose() } else { B::concat_as_made(sums, length).map(Some) }
+    }
+
+    /// `mine` has the sums of this rank's subtrees.
+    fn reduce_along_tree(&mut self, mine: Vec<B>, terms: usize, slices: &[Range<usize>]) -> Result<Option<B>> {
         let topology = self.topology.clone();
         let (me, ranks) = (topology.rank(), topology.ranks());
         let node = topology.node_of(me);

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -110,8 +110,13 @@ impl TcpMesh {
 async fn send(rank: usize, mut writer: WriteHalf<'_>, messages: impl Iterator<Item = &[f32]>) -> Result<()> {
     let lost = |cause| Error::PeerLost { rank, cause };
     for values in messages {
-        writer.write_u64_le(values.len() as u64).await.map_err(lost)?;
-        writer.write_all(bytemuck::cast_slice(values)).await.map_err(lost)?;
+        // In one call, or the length would be a packet of its own and wake the peer for nothing.
+        let length = (values.len() as u64).to_le_bytes();
+        let mut rest = &mut [IoSlice::new(&length), IoSlice::new(bytemuck::cast_slice(values))][..];
+        while !rest.is_empty() {
+            let written = writer.write_vectored(rest).await.map_err(lost)?;
+            IoSlice::advance_slices(&mut rest, written);
+        }
     }
     Ok(())
 }

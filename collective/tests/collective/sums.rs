@@ -30,6 +30,7 @@ struct Metered {
     mesh: TcpMesh,
     node: Range<usize>,
     crossed: Arc<AtomicUsize>,
+    at_a_time: usize,
 }
 
 impl Transport<Values> for Metered {
@@ -41,6 +42,10 @@ impl Transport<Values> for Metered {
         let places = receives.iter().zip(&mut received).map(|(&(rank, _), values)| (rank, &mut values.0[..]));
         self.mesh.exchange(&sends, places.collect())?;
         Ok(received)
+    }
+
+    fn values_at_a_time(&self) -> usize {
+        self.at_a_time
     }
 }
 
@@ -59,7 +64,7 @@ fn expected(span: Range<usize>, length: usize) -> Values {
 }
 
 /// Each rank's result, and how many values crossed between nodes.
-fn all_reduce(nodes: &[usize], terms: usize, length: usize) -> (Vec<Values>, usize) {
+fn all_reduce(nodes: &[usize], terms: usize, length: usize, at_a_time: usize) -> (Vec<Values>, usize) {
     let (ranks, crossed) = (nodes.iter().sum(), Arc::new(AtomicUsize::new(0)));
     let slices: Vec<_> = (0..ranks).map(|rank| share(length, ranks, rank)).collect();
     let lengths: Vec<_> = slices.iter().map(Range::len).collect();
@@ -68,7 +73,7 @@ fn all_reduce(nodes: &[usize], terms: usize, length: usize) -> (Vec<Values>, usi
         let first = rank - topology.local_rank();
         let size =
             (first..ranks).take_while(|&other| Topology::new(other, nodes).local_rank() == other - first).count();
-        let transport = Metered { mesh, node: first..first + size, crossed: crossed.clone() };
+        let transport = Metered { mesh, node: first..first + size, crossed: crossed.clone(), at_a_time };
         let mut communicator = Communicator::new(topology, Box::new(transport), true);
         let mut mine = TreeSum::new(terms);
         for index in share(terms, ranks, rank) {
@@ -88,11 +93,19 @@ proptest! {
         nodes in prop::collection::vec(1..4usize, 1..4),
         spare_terms in 0..30usize,
         length in 1..40usize,
+        at_a_time in 1..5usize,
     ) {
         let terms = nodes.iter().sum::<usize>() + spare_terms;
-        for result in all_reduce(&nodes, terms, length).0 {
+        for result in [usize::MAX, at_a_time].into_iter().flat_map(|at_a_time| all_reduce(&nodes, terms, length, at_a_time).0) {
             prop_assert_eq!(result, expected(0..terms, length));
         }
+    }
+}
+
+#[test]
+fn ranks_whose_slices_are_used_up_or_empty_still_take_part() {
+    for length in [3, 7] {
+        assert_eq!(all_reduce(&[2, 3], 6, length, 1).0, vec![expected(0..6, length); 5]);
     }
 }
 
@@ -104,16 +117,18 @@ fn the_order_of_additions_shows_in_these_terms() {
 
 #[test]
 fn nodes_exchange_no_more_than_a_ring_of_nodes_would() {
-    let (results, crossed) = all_reduce(&[4; 4], 32, 320);
-    assert_eq!(results[15], expected(0..32, 320));
-    assert_eq!(crossed, 2 * (4 - 1) * 320);
+    for at_a_time in [usize::MAX, 7] {
+        let (results, crossed) = all_reduce(&[4; 4], 32, 320, at_a_time);
+        assert_eq!(results[15], expected(0..32, 320));
+        assert_eq!(crossed, 2 * (4 - 1) * 320);
+    }
 }
 
 #[test]
 fn a_gather_reaches_one_rank_alone() {
     let lengths = [2, 0, 3];
     let results = on_each_rank(meshes(3, PATIENCE), |rank, mesh| {
-        let transport = Metered { mesh, node: 0..3, crossed: Arc::default() };
+        let transport = Metered { mesh, node: 0..3, crossed: Arc::default(), at_a_time: usize::MAX };
         let mut communicator = Communicator::new(Topology::new(rank, &[3]), Box::new(transport), true);
         communicator.gather((rank != 1).then(|| term(rank, lengths[rank])), &lengths, 1).unwrap()
     });
@@ -122,5 +137,5 @@ fn a_gather_reaches_one_rank_alone() {
 
 #[test]
 fn messages_larger_than_the_socket_buffers_do_not_deadlock() {
-    assert_eq!(all_reduce(&[2], 2, 6_000_000).0[1], expected(0..2, 6_000_000));
+    assert_eq!(all_reduce(&[2], 2, 6_000_000, usize::MAX).0[1], expected(0..2, 6_000_000));
 }

@@ -10,6 +10,9 @@ use lockstep_models::Blank;
 use crate::replica::Flat;
 use crate::{Seat, Supervisor};
 
+/// 512 kB of each slice are added while they are in the cache. Fewer values would cost more in system calls and waits.
+const AT_A_TIME: usize = 1 << 17;
+
 /// Sends the first list, and receives into the second.
 type Exchange = dyn FnMut(&[(usize, &[f32])], Vec<(usize, &mut [f32])>) -> Result<()> + Send;
 
@@ -35,6 +38,18 @@ pub fn over_tcp(
 
 pub fn over_mesh(mut mesh: TcpMesh) -> Box<dyn Transport<Flat>> {
     transport(move |sends, due| mesh.exchange(sends, due))
+}
+
+/// [`lockstep_collective::Buffer::concat_as_made`]. Each part is dropped before the next, which gets its memory.
+pub fn concat_as_made(parts: impl Iterator<Item = Result<Flat>>, length: usize) -> Result<Flat> {
+    let mut whole = Blank::new(length);
+    let mut rest = whole.values();
+    for part in parts {
+        let part = primitive(part?);
+        let part = in_place(&part);
+        rest.split_off_mut(..part.len()).expect("there is room for all parts").copy_from_slice(part);
+    }
+    Ok(Flat(whole.into_tensor()))
 }
 
 fn primitive(flat: Flat) -> FloatTensor<Flex> {
@@ -75,5 +90,44 @@ impl Transport<Flat> for InHostMemory {
         }
         self.talk(sends, receives)?;
         Ok(Flat(whole.into_tensor()))
+    }
+
+    fn values_at_a_time(&self) -> usize {
+        AT_A_TIME
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use burn::tensor::Device;
+    use lockstep_collective::{Communicator, Topology, TreeSum};
+    use lockstep_models::{tensor, values};
+
+    use super::*;
+
+    #[test]
+    fn long_slices_are_summed_along_the_tree() {
+        let length = 3 * AT_A_TIME + 5;
+        let slices = [0..AT_A_TIME, AT_A_TIME..AT_A_TIME, AT_A_TIME..length];
+        let term = |rank: usize, index: usize| ((index + 7 * rank) as f32).sin();
+        let expected: Vec<_> = (0..length).map(|index| term(0, index) + term(1, index) + term(2, index)).collect();
+        let listeners = [(); 3].map(|()| TcpListener::bind(Ipv4Addr::LOCALHOST.into()).unwrap());
+        let addresses = listeners.each_ref().map(|listener| listener.address().unwrap());
+        let sum = |rank, listener: TcpListener| {
+            let mesh = listener.connect(rank, &addresses, &Secret::new("job"), Duration::from_secs(120)).unwrap();
+            let mut communicator = Communicator::new(Topology::new(rank, &[3]), over_mesh(mesh), true);
+            let (mut mine, own) = (TreeSum::new(3), (0..length).map(|index| term(rank, index)).collect());
+            mine.push(rank..rank + 1, Flat(tensor(own, [length], &Device::flex())));
+            let slice = communicator.reduce_scatter(mine, 3, &slices).unwrap();
+            values(communicator.all_gather(slice, &slices.each_ref().map(ExactSizeIterator::len)).unwrap().0)
+        };
+        std::thread::scope(|scope| {
+            for (rank, listener) in listeners.into_iter().enumerate() {
+                let (sum, expected) = (&sum, &expected);
+                scope.spawn(move || assert!(sum(rank, listener) == *expected, "rank {rank}"));
+            }
+        });
     }
 }

@@ -10,7 +10,7 @@ use burn::tensor::Device;
 use lockstep_models::Stage;
 use serde::{Deserialize, Serialize};
 
-pub use cpu::over_mesh;
+pub use cpu::{concat_as_made, over_mesh};
 #[cfg(feature = "cuda")]
 pub use cuda::gpu_model;
 pub use join::join;

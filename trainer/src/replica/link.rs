@@ -25,6 +25,14 @@ impl Buffer for Flat {
     fn concat(parts: Vec<Self>) -> Self {
         Flat(Tensor::cat(parts.into_iter().map(|part| part.0).collect(), 0))
     }
+
+    /// Only the transports for CPUs sum a slice in parts.
+    fn concat_as_made(
+        parts: impl Iterator<Item = lockstep_collective::Result<Self>>,
+        length: usize,
+    ) -> lockstep_collective::Result<Self> {
+        crate::hardware::concat_as_made(parts, length)
+    }
 }
 
 /// Returns whether it succeeded.
