@@ -9,11 +9,24 @@ use crate::Stage;
 use crate::kernels::adopt::adopt;
 use crate::kernels::compare::Family;
 use crate::kernels::host::Host;
-use crate::kernels::{Attended, Attention, HeadGradients, Heads, Kernels};
+use crate::kernels::{AdamStep, Attended, Attention, HeadGradients, Heads, Kernels, Optimizer};
 
-const FAST: Kernels = Kernels::all(&Host);
+const FAST: Kernels = Kernels { optimizer: &Nudged, ..Kernels::all(&Host) };
 const STAGES: [Stage; 2] =
     [Stage { dim: 32, heads: 2, dtype: DType::F32 }, Stage { dim: 48, heads: 2, dtype: DType::F32 }];
+
+/// Off by less than the tolerance. The CPU's own optimizer has the twin's very bits, and so could not be told from it.
+struct Nudged;
+
+impl Optimizer for Nudged {
+    fn squares(&self, gradient: Tensor<2>) -> Tensor<1> {
+        Host.squares(gradient) * 1.000_001
+    }
+
+    fn adamw(&self, state: [Tensor<2>; 3], gradient: Tensor<2>, rates: Tensor<2>, step: AdamStep) -> [Tensor<2>; 3] {
+        Host.adamw(state, gradient, rates, step)
+    }
+}
 
 /// Multiplies one gradient by a factor, and only at the second stage's size.
 struct Wrong(f32);
