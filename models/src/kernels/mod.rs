@@ -4,6 +4,8 @@
 //! are checked against. None adds with atomics or is chosen by timing, so each gives the same bits every time.
 
 #[cfg(any(test, feature = "cuda"))]
+mod adopt;
+#[cfg(any(test, feature = "cuda"))]
 mod compare;
 #[cfg(any(test, feature = "cuda"))]
 pub mod gpu;
@@ -13,6 +15,8 @@ mod pattern;
 mod plain;
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor};
 
@@ -26,6 +30,11 @@ const NORM_EPS: f32 = 1e-6;
 const HIDDEN: f32 = -1e30;
 /// Wider heads are left to the twin.
 const WIDEST_HEAD: usize = 128;
+
+/// Only the last may be shorter than `size`.
+fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
+}
 
 #[derive(Clone, Copy)]
 pub struct Kernels {
