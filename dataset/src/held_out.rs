@@ -18,6 +18,16 @@ pub struct HeldOutEpisode {
 }
 
 impl Dataset {
+    /// Each of [`Dataset::held_out`], with its number of frames.
+    pub fn held_out_frames(&self) -> Vec<(u64, usize)> {
+        self.manifest()
+            .shards
+            .iter()
+            .filter(|shard| shard.held_out)
+            .map(|shard| (shard.episode, shard.frames))
+            .collect()
+    }
+
     /// Reads one of [`Dataset::held_out`]. Its samples are padded to `width` columns.
     pub fn held_out_episode(&self, id: u64, width: usize) -> Result<HeldOutEpisode> {
         self.robot().check_fits(width)?;
@@ -51,6 +61,10 @@ impl HeldOutEpisode {
         &self.shard().task
     }
 
+    pub fn task_at(&self, frame: usize) -> &str {
+        self.shard().task_at(frame)
+    }
+
     /// The frames at which a sample starts.
     pub fn starts(&self) -> Vec<usize> {
         (0..self.frames()).collect()
@@ -58,8 +72,13 @@ impl HeldOutEpisode {
 
     /// The sample of one block anchored at `start`. Panics unless that is one of [`HeldOutEpisode::starts`].
     pub fn sample(&self, start: usize) -> Sample {
+        self.sample_of(1, start)
+    }
+
+    /// As [`HeldOutEpisode::sample`], with that many blocks.
+    pub fn sample_of(&self, blocks: usize, start: usize) -> Sample {
         let (group, row) = self.anchors[start];
-        self.groups[group].sample(row, 1, self.width)
+        self.groups[group].sample(row, blocks, self.width)
     }
 
     /// `[width]`: the prediction that is always the mean of the training targets.

@@ -52,7 +52,7 @@ pub use held_out::HeldOutEpisode;
 pub use import::{DryRun, FrameEncoder, ImportOptions, Instructions, Latents, Part, dry_run, import, import_part};
 pub use loader::{Loader, LoaderConfig};
 pub use manifest::{Encoder, Skipped};
-pub use mixture::Mixture;
+pub use mixture::{Exclusion, Mixture};
 pub use order::{Order, Pick};
 pub use random::Random;
 pub use robot::{ActionKind, Camera, Robot, Touch, View};

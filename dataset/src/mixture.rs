@@ -1,5 +1,7 @@
 //! The datasets of one run, and the share of the samples that each gives.
 
+use std::collections::HashSet;
+
 use crate::error::require;
 use crate::{Dataset, Result};
 
@@ -12,6 +14,17 @@ const MIN_SHARE: f64 = 1e-4;
 pub struct Mixture {
     datasets: Vec<Dataset>,
     shares: Vec<f64>,
+    exclusions: Vec<Exclusion>,
+}
+
+/// An episode whose samples are replaced by others of its dataset. All other samples keep their step and slot.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Exclusion {
+    /// The place in the mixture.
+    pub dataset: usize,
+    pub episode: u64,
+    /// Counted from 0.
+    pub first_step: u64,
 }
 
 impl Mixture {
@@ -43,7 +56,33 @@ impl Mixture {
                 dataset.encoder().identity
             );
         }
-        Ok(Mixture { datasets, shares })
+        Ok(Mixture { datasets, shares, exclusions: Vec::new() })
+    }
+
+    pub fn excluding(self, exclusions: Vec<Exclusion>) -> Result<Mixture> {
+        let count = self.datasets.len();
+        require!(
+            exclusions.iter().all(|exclusion| exclusion.dataset < count),
+            "`data.exclude` names a dataset beyond the {count} that --data gives"
+        );
+        for (place, dataset) in self.datasets.iter().enumerate() {
+            let training = dataset.manifest().shards.iter().filter(|shard| !shard.held_out);
+            let (url, episodes): (_, HashSet<u64>) = (dataset.url(), training.map(|shard| shard.episode).collect());
+            let mut kept = episodes.clone();
+            for Exclusion { episode, .. } in exclusions.iter().filter(|exclusion| exclusion.dataset == place) {
+                require!(
+                    episodes.contains(episode),
+                    "`data.exclude` names episode {episode}, which is no training episode of {url}; take it out"
+                );
+                kept.remove(episode);
+            }
+            require!(!kept.is_empty(), "`data.exclude` leaves no episode of {url} to train on; keep at least one");
+        }
+        Ok(Mixture { exclusions, ..self })
+    }
+
+    pub(crate) fn exclusions(&self) -> &[Exclusion] {
+        &self.exclusions
     }
 
     pub fn datasets(&self) -> &[Dataset] {
@@ -77,7 +116,7 @@ impl Mixture {
 
 impl From<&Dataset> for Mixture {
     fn from(dataset: &Dataset) -> Mixture {
-        Mixture { datasets: vec![dataset.clone()], shares: vec![1.0] }
+        Mixture { datasets: vec![dataset.clone()], shares: vec![1.0], exclusions: Vec::new() }
     }
 }
 

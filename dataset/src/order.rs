@@ -40,8 +40,7 @@ impl Order {
 
     /// The samples of lane `slot` at `step` and the steps after it, up to the end of its window: at least one.
     pub fn window_from(&mut self, step: u64, slot: usize) -> Vec<Pick> {
-        let (batch, slot) = (self.batch, slot as u64);
-        let epoch = (step * batch + slot) / self.samples;
+        let (batch, epoch, slot) = (self.batch, self.epoch_at(step, slot), slot as u64);
         self.permute(epoch);
 
         // Of the positions below `end`, how many belong to lanes below `lane`.
@@ -61,6 +60,22 @@ impl Order {
         let mut picks: Vec<Pick> = places.clone().map(|place| self.pick_at(place)).collect();
         Random::new(self.seed, epoch, places.start, "order of samples").shuffle(&mut picks);
         picks.split_off((place - places.start) as usize)
+    }
+
+    /// What stands in for `pick`, which lane `slot` has at `step`. A group has one stand-in for a whole epoch, so that
+    /// no more is downloaded than before. At least one group must be allowed.
+    pub(crate) fn substitute(&self, pick: Pick, step: u64, slot: usize, is_allowed: impl Fn(usize) -> bool) -> Pick {
+        let mut random = Random::new(self.seed, self.epoch_at(step, slot), pick.group as u64, "substitute");
+        loop {
+            let group = random.below(self.sizes.len() as u64) as usize;
+            if is_allowed(group) {
+                return Pick { group, sample: pick.sample % self.sizes[group] };
+            }
+        }
+    }
+
+    fn epoch_at(&self, step: u64, slot: usize) -> u64 {
+        (step * self.batch + slot as u64) / self.samples
     }
 
     fn permute(&mut self, epoch: u64) {

@@ -13,6 +13,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 const SECONDS_BETWEEN_LINES: u64 = 10;
+/// The target of messages that go only into the run's log, as do those at the level `DEBUG`.
+pub const UNSHOWN: &str = "unshown";
 
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
@@ -21,6 +23,9 @@ pub struct Console {
     bars: MultiProgress,
     listener: Arc<OnceLock<Listener>>,
 }
+
+#[derive(Clone)]
+struct ToListener(Arc<OnceLock<Listener>>);
 
 /// Libraries log request URLs, which can hold tokens.
 pub fn own_messages() -> Targets {
@@ -35,7 +40,11 @@ impl Console {
         let lines =
             tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).with_writer(move || writer.clone());
         let lines = if io::stderr().is_terminal() { lines.without_time().boxed() } else { lines.boxed() };
-        tracing_subscriber::registry().with(lines).with(own_messages()).init();
+        let copy = ToListener(console.listener.clone());
+        let copies =
+            tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).with_writer(move || copy.clone());
+        let copied = Targets::new().with_target("lockstep", Level::DEBUG).with_target(UNSHOWN, Level::INFO);
+        tracing_subscriber::registry().with(lines.with_filter(own_messages())).with(copies.with_filter(copied)).init();
         console
     }
 
@@ -50,16 +59,20 @@ impl Console {
         self.bars.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
     }
 
-    /// Runs `work`, which counts episodes, under a progress bar. Where none can be shown, it logs a line now and then.
     pub fn over_episodes<T>(&self, verb: &'static str, work: impl FnOnce(Progress) -> T) -> T {
-        let bar = self.bar("{msg} [{bar:30}] {pos}/{len} episodes, {eta} left").with_message(verb);
+        self.over("episodes", verb, work)
+    }
+
+    /// Runs `work`, which counts `units`, under a progress bar. Where none can be shown, it logs a line now and then.
+    pub fn over<T>(&self, units: &'static str, verb: &'static str, work: impl FnOnce(Progress) -> T) -> T {
+        let bar = self.bar("{msg} [{bar:30}] {pos}/{len} {prefix}, {eta} left").with_message(verb).with_prefix(units);
         let lines = AtomicU64::new(0);
         work(&|done, all| {
             bar.set_length(all);
             bar.set_position(done);
             let due = bar.elapsed().as_secs() / SECONDS_BETWEEN_LINES;
             if bar.is_hidden() && lines.fetch_max(due, Relaxed) < due {
-                tracing::info!("{verb}: {done} of {all} episodes");
+                tracing::info!("{verb}: {done} of {all} {units}");
             }
         })
     }
@@ -68,11 +81,19 @@ impl Console {
 /// The log calls this once for each message.
 impl Write for Console {
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
-        if let Some(listener) = self.listener.get() {
-            listener(String::from_utf8_lossy(message).trim_end());
-        }
         // A closed terminal must not end training.
         self.bars.suspend(|| io::stderr().write_all(message)).ok();
+        Ok(message.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Write for ToListener {
+    fn write(&mut self, message: &[u8]) -> io::Result<usize> {
+        self.0.get().into_iter().for_each(|listener| listener(String::from_utf8_lossy(message).trim_end()));
         Ok(message.len())
     }
 

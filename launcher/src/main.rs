@@ -8,6 +8,7 @@ mod data;
 mod demo;
 mod drill;
 mod exit;
+mod logs;
 mod placement;
 mod protocol;
 mod rank;
@@ -53,9 +54,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Drill(arguments) => drill::run(&arguments)?,
         Command::Bench(command) => bench::run(command, &console)?,
         Command::Data(command) => data::run(command, &console)?,
-        Command::Status { run, json } => runs::status(&run, json)?,
-        Command::Metrics { run } => runs::metrics(&run)?,
-        Command::Eval(arguments) => runs::eval(arguments, &console)?,
+        Command::Run(command) => runs::run(command, &console)?,
     }
     Ok(exit::DONE)
 }

@@ -111,7 +111,7 @@ impl Supervisor for Parent {
         self.send(Message::Meet(mine));
         locked(&self.meetings).recv_timeout(self.timeout).map_err(|_| {
             let seconds = self.timeout.as_secs();
-            Error::Failed(format!("not all ranks started within {seconds} s (`collective.timeout_seconds`)"))
+            Error::Failed(format!("not all ranks arrived within {seconds} s (`collective.timeout_seconds`)"))
         })
     }
 }

@@ -1,20 +1,72 @@
 //! The commands that read a run.
 
-use anyhow::Result;
-use lockstep_trainer::{Run, ScoreOptions, score_run};
+use std::io::IsTerminal;
+use std::path::Path;
+use std::time::Duration;
 
-use crate::cli::Eval;
+use anyhow::{Result, ensure};
+use lockstep_trainer::{Run, ScoreOptions, State, diff, replay, score_run, sync};
+
+use crate::cli::RunCommand;
 use crate::console::{Console, print, print_as};
+use crate::exit::bad_input;
+use crate::logs;
 
-pub fn status(run: &str, json: bool) -> Result<()> {
-    print_as(json, &Run::open(run)?.status()?)
+/// A job writes every 5 s, and at each checkpoint.
+pub const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub fn run(command: RunCommand, console: &Console) -> Result<()> {
+    match command {
+        RunCommand::Status { run, watch: false, json } => print_as(json, &Run::open(&run)?.status()?),
+        RunCommand::Status { run, watch: true, json } => watch(&run, json),
+        RunCommand::Logs { run, rank, follow } => logs::show(&Run::open(&run)?, rank, follow),
+        RunCommand::Metrics { run } => Run::open(&run)?.metrics(|metrics| print(serde_json::Value::Object(metrics))),
+        RunCommand::Report { runs, out } => report(&runs, &out),
+        RunCommand::Sync { run, project, entity, id, follow } => {
+            let given = [("project", project), ("entity", entity), ("id", id)].into_iter();
+            let settings: Vec<_> = given.filter_map(|(key, value)| Some(format!("wandb.{key}={}", value?))).collect();
+            print(sync(&Run::open(&run)?, &settings, follow)?)
+        }
+        RunCommand::Eval { run, step, data, shuffle_touch, raw_weights, json } => {
+            let (run, options) =
+                (Run::open(&run)?, ScoreOptions { checkpoint: step, data, shuffle_touch, raw_weights });
+            print_as(json, &console.over_episodes("scoring", |progress| score_run(&run, &options, progress))?)
+        }
+        RunCommand::Replay { run, step, data, json } => {
+            let run = Run::open(&run)?;
+            let replay = console.over("steps", "replaying", |progress| replay(&run, step.get(), &data, progress))?;
+            print_as(json, &replay)?;
+            ensure!(replay.matches, replay.mismatch());
+            Ok(())
+        }
+        RunCommand::Diff { first, second, json } => print_as(json, &diff([&Run::open(&first)?, &Run::open(&second)?])?),
+    }
 }
 
-pub fn metrics(run: &str) -> Result<()> {
-    Run::open(run)?.metrics(|metrics| print(serde_json::Value::Object(metrics)))
+fn watch(run: &str, json: bool) -> Result<()> {
+    let (mut shown, in_place) = (String::new(), std::io::stdout().is_terminal());
+    loop {
+        let status = Run::open(run)?.status()?;
+        let text = match (json, in_place) {
+            (true, _) => serde_json::to_string(&status)?,
+            (false, true) => format!("{CLEAR_SCREEN}{status}"),
+            (false, false) => format!("{status}\n"),
+        };
+        if text != shown {
+            print(&text)?;
+        }
+        if status.state != State::Running {
+            return Ok(());
+        }
+        shown = text;
+        std::thread::sleep(2 * BETWEEN_LOOKS);
+    }
 }
 
-pub fn eval(Eval { run, step, data, shuffle_touch, json }: Eval, console: &Console) -> Result<()> {
-    let (run, options) = (Run::open(&run)?, ScoreOptions { step, data, shuffle_touch });
-    print_as(json, &console.over_episodes("scoring", |progress| score_run(&run, &options, progress))?)
+fn report(runs: &[String], out: &Path) -> Result<()> {
+    let runs = runs.iter().map(|run| Run::open(run)).collect::<Result<Vec<_>, _>>()?;
+    let unwritable = |error| bad_input(format!("cannot write {}: {error}; give --out another file", out.display()));
+    std::fs::write(out, lockstep_trainer::report(&runs)?).map_err(unwritable)?;
+    print(out.display())
 }

@@ -93,6 +93,10 @@ impl Lab {
     /// Starts any program here.
     pub fn spawn(&self, command: &mut Command) -> Running {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        // A developer's own project must not get the tests' runs.
+        if command.get_envs().all(|(name, _)| name != "WANDB_PROJECT") {
+            command.env_remove("WANDB_PROJECT");
+        }
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         Running { child: command.spawn().unwrap(), stdout, stderr }

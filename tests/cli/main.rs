@@ -1,6 +1,8 @@
 //! The binary as a user runs it, on folders and loopback.
 
 mod bad_input;
+mod blame;
+mod branching;
 mod check;
 mod checkpoints;
 mod datasets;
@@ -11,6 +13,7 @@ mod formats;
 mod importing;
 mod job_files;
 mod lab;
+mod looking;
 mod nodes;
 mod recipe;
 mod restarts;

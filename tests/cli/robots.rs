@@ -9,9 +9,9 @@ use serde_json::json;
 
 use crate::lab::{Lab, train};
 
-const ROWS: usize = 120;
+pub const ROWS: usize = 120;
 
-fn waves(columns: usize, phase: usize) -> ArrayRef {
+pub fn waves(columns: usize, phase: usize) -> ArrayRef {
     let row =
         |row: usize| Some((0..columns).map(move |column| Some((0.1 * (row + phase) as f32 + column as f32).sin())));
     Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>((0..ROWS).map(row)))
@@ -25,6 +25,10 @@ pub fn import_arm(lab: &Lab, state: usize, action: usize, flags: &str) {
 
 /// At 30 Hz in LeRobot's layout.
 pub fn write_arm(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes: usize) {
+    write_arm_with(lab, folder, [state, action], episodes, |episode| waves(action, 9 * episode + 1));
+}
+
+pub fn write_arm_with(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes: usize, actions: impl Fn(usize) -> ArrayRef) {
     let feature = |width| json!({"dtype": "float32", "shape": [width]});
     let info = json!({
         "codebase_version": "v2.1", "fps": 30, "chunks_size": 1000, "total_episodes": episodes,
@@ -35,7 +39,7 @@ pub fn write_arm(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes:
     let line = |id| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": ROWS}));
     lab.write(&format!("{folder}/meta/episodes.jsonl"), (0..episodes).map(line).collect::<String>());
     for episode in 0..episodes {
-        let columns = [("observation.state", waves(state, 9 * episode)), ("action", waves(action, 9 * episode + 1))];
+        let columns = [("observation.state", waves(state, 9 * episode)), ("action", actions(episode))];
         let batch = RecordBatch::try_from_iter(columns).unwrap();
         let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
         writer.write(&batch).unwrap();

@@ -1,5 +1,5 @@
-//! The binary against real MinIO, Slurm, Open MPI and Kubernetes. `tests/cluster/run` starts them, and runs these
-//! tests one at a time in their network namespace.
+//! The binary against real MinIO, Slurm, Open MPI, Kubernetes, TensorBoard and Chromium, and a stand-in for W&B.
+//! `tests/cluster/run` starts them, and runs these tests one at a time in their network namespace.
 
 mod bucket;
 mod kubernetes;
@@ -11,6 +11,8 @@ mod partition;
 mod proxy;
 mod slurm;
 mod store_faults;
+mod viewers;
+mod wandb;
 
 use lab::Lab;
 use lockstep_dataset::Store;
@@ -50,6 +52,13 @@ fn upload_recording(lab: &Lab, name: &str) -> (String, serde_json::Value) {
 fn testbed(lab: &Lab, script: &str, arguments: &[&str]) {
     let script = format!("{}/tests/cluster/testbed/{script}", env!("CARGO_MANIFEST_DIR"));
     lab.spawn(std::process::Command::new(script).args(arguments)).finish().exited(0);
+}
+
+/// A script of `tests/peers`, in the interpreter that the variable `python` names.
+fn peer(python: &str, script: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(variable(python));
+    command.arg(format!("{}/tests/peers/{script}", env!("CARGO_MANIFEST_DIR")));
+    command
 }
 
 /// For conditions that take a program to check.

@@ -15,7 +15,7 @@ pub trait Family: Send + Sync {
     /// Parameters that learn at a rate of their own.
     fn groups(&self) -> Vec<Group>;
 
-    /// The metric keys of the columns of [`Report::losses`].
+    /// The metric keys of the columns of [`Report::losses`], without their `train/` or `eval/`. The first is `loss`.
     fn loss_keys(&self) -> Vec<String>;
 
     /// What it needs the loader to give for these slots, from this step on, which counts from 0.
@@ -32,6 +32,12 @@ pub trait Family: Send + Sync {
     /// Sends `sink` one stage's part of this micro-batch's share of the gradient of the global batch's mean loss. The
     /// stages' reports add up. It may be recorded and replayed, so nothing that it does may depend on a tensor's values.
     fn backward(&self, stage: usize, weights: &Weights, inputs: &Tensor<1>, sink: &GradientSink) -> Report;
+
+    /// As all stages of [`Family::backward`] together, for a batch of any size. Returns [`Report::losses`].
+    fn backward_alone(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Tensor<2>;
+
+    /// The same losses, without a backward pass.
+    fn losses(&self, weights: &Weights, batch: MicroBatch) -> Tensor<2>;
 
     /// Runs on every rank after each update. `counts` has the sums of [`Report::counts`] since this last cleared it.
     fn maintain(&self, step: u64, counts: &mut [u64], replica: &mut Replica);

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// What [`Family::inputs`] gives, for each of a rank's micro-batches.
 pub type Inputs = Vec<Vec<f32>>;
 
-pub struct Feeder(Receiver<Result<Inputs>>);
+pub struct Feeder(Receiver<Result<(Inputs, Vec<Sample>)>>);
 
 impl Feeder {
     /// The loader's next batch is that of step `steps.start`, and begins at `first_slot`.
@@ -25,13 +25,17 @@ impl Feeder {
     ) -> Self {
         let (ready, batches) = mpsc::sync_channel(0);
         std::thread::spawn(move || {
-            let mut next = |step| Ok(inputs(&*family, &loader.next_batch()?, step, first_slot, micro));
+            let mut next = |step| {
+                let samples = loader.next_batch()?;
+                Ok((inputs(&*family, &samples, step, first_slot, micro), samples))
+            };
             steps.into_iter().all(|step| ready.send(next(step)).is_ok())
         });
         Self(batches)
     }
 
-    pub fn next(&self) -> Result<Inputs> {
+    /// With the samples that they were made from.
+    pub fn next(&self) -> Result<(Inputs, Vec<Sample>)> {
         self.0.recv().map_err(|_| Error::Failed("the thread that prepares batches has stopped".into()))?
     }
 }

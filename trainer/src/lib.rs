@@ -12,34 +12,47 @@
 //! ```
 
 mod bench;
+mod blame;
 mod bundle;
 mod checkpoint;
 mod config;
+mod diff;
 mod encoders;
 mod error;
+mod evaluation;
 mod fact;
 mod family;
 mod feeder;
 mod hardware;
 mod job;
-mod monitor;
 mod passes;
+mod replay;
 mod replica;
+mod report;
 mod run;
 mod speed;
 mod stepper;
 mod stopwatch;
 mod train;
+mod unsupervised;
 mod video;
+mod wandb;
 
 pub use bench::{CollectiveBench, LoaderBench, StepBench, bench_collective, bench_loader, bench_step};
+pub use blame::Suspect;
 pub use checkpoint::{Checkpoint, Divergence, Shares};
 pub use config::{Config, ConfigSource, OptimizerConfig, RecoveryConfig};
+pub use diff::{Diff, diff};
 pub use encoders::{frame_encoder, text_encoder};
 pub use error::{Error, Result};
 pub use fact::{Score, ScoreOptions, Scores, score_run};
 pub use hardware::Hardware;
 pub use job::{Activity, Event, Fault, Job, Metrics, Seat, Supervisor};
+pub use replay::{Replay, replay};
 pub use replica::{Gradients, Layout, Link, Replica, Report, Totals};
-pub use run::{Data, Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status, Writer};
+pub use report::report;
+pub use run::{
+    BranchPoint, Choice, Data, LogReader, Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status, Writer,
+};
 pub use train::train;
+pub use wandb::{Uploader, sync};

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use lockstep_dataset::Sample;
+
+use crate::checkpoint::Progress;
 use crate::family::{Family, lr_ratio};
-use crate::feeder::Inputs;
+use crate::feeder::{Feeder, Inputs};
 use crate::passes::Passes;
 use crate::speed::Speedometer;
 use crate::stopwatch::Phase;
@@ -13,6 +16,7 @@ use crate::{Activity, Config, Event, Hardware, Layout, Link, Metrics, Replica, R
 pub struct Stepper {
     pub replica: Replica,
     config: Config,
+    family: Arc<dyn Family>,
     passes: Passes,
     speedometer: Speedometer,
     is_warm: bool,
@@ -36,14 +40,38 @@ impl Stepper {
         let news = config.cuda.fused.then(|| hardware.check_kernels(&device, &stages, config.cuda.tf32)).flatten();
         let flops = family.flops_per_sample() * samples as f64 / link.ranks as f64;
         let layout = Layout::new(family.parameters(), config.collective.bucket_mb);
+        let mut replica = Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter));
+        replica.keeps_average = config.optimizer.ema_decay > 0.0;
         Self {
-            replica: Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter)),
+            replica,
             config: config.clone(),
+            family: family.clone(),
             passes: Passes::new(family, config),
             speedometer: Speedometer { samples, flops, peak_flops: hardware.peak_flops(local_rank), device },
             is_warm: false,
             news,
         }
+    }
+
+    /// Takes the step after `progress`, with all that follows from it. Also returns this rank's samples.
+    pub fn advance(
+        &mut self,
+        progress: &mut Progress,
+        feeder: &Feeder,
+        supervisor: &dyn Supervisor,
+    ) -> Result<(Step, Vec<Sample>)> {
+        let mut samples = Vec::new();
+        let read = || {
+            let inputs;
+            (inputs, samples) = feeder.next()?;
+            Ok(inputs)
+        };
+        let done = self.step(progress.step + 1, read, supervisor)?;
+        progress.advance(done.updated, &done.totals.counts);
+        if done.updated {
+            self.family.maintain(progress.step, &mut progress.counts, &mut self.replica);
+        }
+        Ok((done, samples))
     }
 
     pub fn step(

@@ -1,24 +1,25 @@
 //! A rank's life: join, resume, step, evaluate, save.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use lockstep_collective::share;
 use lockstep_dataset::{Loader, Store};
 
-use crate::checkpoint::{Progress, Saver, resume};
+use crate::checkpoint::{Progress, Saver, Shelf, resume};
+use crate::evaluation::Evaluation;
 use crate::fact::FactFamily;
-use crate::family::{Family, initial_values};
+use crate::family::{Family, MicroBatch, initial_values};
 use crate::feeder::Feeder;
 use crate::hardware::{join, preflight};
-use crate::monitor::Monitor;
-use crate::run::DatasetIdentity;
+use crate::run::{DatasetIdentity, now};
 use crate::stepper::{Step, Stepper};
-use crate::{Activity, Config, Error, Event, Job, Metrics, Result, Seat, Supervisor};
+use crate::{Config, Error, Event, Job, Metrics, Result, Seat, Supervisor, blame};
 
 /// Returns once the last step is saved, or an earlier one if the supervisor wants to stop.
 pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<()> {
     let (config, rank, store) = (&job.config, seat.rank, Store::open(&job.run)?.known_to_answer());
-    let mixture = DatasetIdentity::open_all(&job.data)?;
+    let mixture = DatasetIdentity::open_all(&job.data)?.excluding(config.data.exclusions())?;
     let family: Arc<dyn Family> = Arc::new(FactFamily::new(config));
 
     let (link, leave) = join(job, seat, &*supervisor)?;
@@ -33,29 +34,33 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
 
     let (micro, steps) = (config.batch.micro, progress.step + 1..job.last_step + 1);
     let mine = share(config.batch.micro_batches(), job.ranks(), rank);
-    let loading = family.loading(mine.start * micro..mine.end * micro, progress.step);
-    let (width, loader) = (loading.width, Loader::start(&mixture, loading)?);
-    let feeder = Feeder::start(loader, family.clone(), steps.clone(), mine.start * micro, micro);
-    let mut saver = Saver::new(&store, &supervisor);
-    let monitor = if rank == 0 { Monitor::new(config, &mixture, width, &store, &supervisor)? } else { None };
+    let (first_slot, loading) =
+        (mine.start * micro, family.loading(mine.start * micro..mine.end * micro, progress.step));
+    let feeder = Feeder::start(Loader::start(&mixture, loading)?, family.clone(), steps.clone(), first_slot, micro);
+    let (mut saver, mut save_seconds) = (Saver::new(&store, &supervisor), None);
+    let mut evaluation = Evaluation::new(config, &family, &mixture, &stepper.replica, &store, &supervisor)?;
     if rank == 0 {
         supervisor.report(Event::Started { step: progress.step });
     }
 
     for step in steps {
-        let done = stepper.step(step, || feeder.next(), &*supervisor)?;
-        let (replica, totals) = (&mut stepper.replica, &done.totals);
-        progress.advance(done.updated, &totals.counts);
-        if done.updated {
-            family.maintain(step, &mut progress.counts, replica);
+        let (done, samples) = stepper.advance(&mut progress, &feeder, &*supervisor)?;
+        let (replica, totals, stepped) = (&stepper.replica, &done.totals, Instant::now());
+        let (mut metrics, mut shelves) = (step_metrics(&*family, step, &done), Vec::new());
+        if !done.updated {
+            let weights = replica.weights(config.precision.compute_type());
+            let mine = MicroBatch { samples: &samples, step, first_slot };
+            let suspects = blame::worst_of_all_ranks(&*family, replica, &weights, mine, &*supervisor)?;
+            metrics.insert(blame::KEY.into(), serde_json::json!(suspects));
         }
-
+        let evaluation = evaluation.as_mut().filter(|evaluation| evaluation.is_due(step));
+        let eval_loss = evaluation.map(|evaluation| evaluation.run(step, replica, &mut metrics)).transpose()?;
+        shelves.extend(eval_loss.is_some_and(|loss| progress.improves(loss)).then_some(Shelf::Best));
         if rank == 0 {
-            let mut metrics = step_metrics(&*family, step, &done);
-            if let Some(monitor) = monitor.as_ref().filter(|monitor| monitor.is_due(step)) {
-                supervisor.begin(Activity::Evaluating);
-                metrics.extend(monitor.evaluate(step, &*family, &replica.weights(config.precision.compute_type())));
-            }
+            let eval_seconds = (eval_loss.is_some() || !done.updated).then(|| stepped.elapsed().as_secs_f64());
+            let times =
+                [("eval_seconds", eval_seconds), ("save_seconds", save_seconds.take()), ("timestamp", Some(now()))];
+            metrics.extend(times.into_iter().filter_map(|(key, time)| Some((format!("perf/{key}"), time?.into()))));
             supervisor.report(Event::Stepped { step, metrics });
         }
         if progress.skips_in_a_row >= config.optimizer.max_skips {
@@ -66,8 +71,11 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
         }
         // Copies of weights that have not moved would push the older, healthy checkpoints out.
         let is_due = step.is_multiple_of(config.checkpoint.every) && progress.skips_in_a_row < config.checkpoint.every;
-        if totals.stop || step == job.last_step || is_due {
-            saver.save(replica, &progress);
+        shelves.extend((totals.stop || step == job.last_step || is_due).then_some(Shelf::Recent));
+        if !shelves.is_empty() {
+            let began = Instant::now();
+            saver.save(replica, &progress, shelves);
+            save_seconds = Some(began.elapsed().as_secs_f64());
         }
         if totals.stop {
             break;
@@ -77,14 +85,15 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
     stepper.replica.link.drain()?;
     supervisor.meet(String::new())?;
     saver.finish();
-    monitor.into_iter().for_each(|monitor| monitor.finish(&*supervisor));
+    evaluation.into_iter().for_each(Evaluation::finish);
     leave();
     Ok(())
 }
 
 fn step_metrics(family: &dyn Family, step: u64, &Step { ref totals, lr, updated, ref speed }: &Step) -> Metrics {
     let mut metrics = Metrics::from_iter([("step".into(), step.into())]);
-    metrics.extend(family.loss_keys().into_iter().zip(totals.losses.iter().map(|&loss| loss.into())));
+    let losses = family.loss_keys().into_iter().zip(&totals.losses);
+    metrics.extend(losses.map(|(key, &loss)| (format!("train/{key}"), loss.into())));
     metrics.insert("train/grad_norm".into(), totals.grad_norm.into());
     metrics.insert("train/lr".into(), lr.into());
     for group in family.groups() {
@@ -103,6 +112,6 @@ fn stuck(config: &Config, progress: &Progress, grad_norm: f64) -> Error {
     };
     Error::Stuck(format!(
         "{skips_in_a_row} steps in a row were skipped, up to step {step}: {reason}; \
-         start again with a lower `optimizer.lr`, or raise the limit with --accept-changes"
+         start again with a lower `optimizer.lr`, or with --accept-changes raise the limit or set `data.exclude`"
     ))
 }

@@ -42,7 +42,9 @@ struct Stream {
     /// How many samples the lane has given, to any rank.
     draws: u64,
     /// The rest of its window.
-    window: VecDeque<Start>,
+    window: VecDeque<(Pick, Start)>,
+    /// The groups that stand in for the window's excluded ones, which stay in memory as long as those would.
+    substitutes: Vec<Rc<SharedGroup>>,
 }
 
 struct Source {
@@ -50,6 +52,8 @@ struct Source {
     order: Order,
     /// The shard of each training group, and its index there.
     places: Vec<(usize, usize)>,
+    /// The step from which each of these episodes is left out.
+    excluded: HashMap<u64, u64>,
     in_use: HashMap<usize, Weak<SharedGroup>>,
 }
 
@@ -59,25 +63,25 @@ impl Planner {
         let lanes = lanes(mixture.shares(), config.global_batch, &slots);
         let source = |of_dataset: &[Lane]| {
             let Lane { dataset, siblings, .. } = of_dataset[0];
-            Ok((dataset, Source::new(&mixture.datasets()[dataset], config.seed, siblings)?))
+            Ok((dataset, Source::new(mixture, dataset, config.seed, siblings)?))
         };
         let sources = lanes.chunk_by(|a, b| a.dataset == b.dataset).map(source).collect::<Result<_>>()?;
-        let stream = |lane: Lane| Stream { draws: lane.draws_before(step), lane, window: VecDeque::new() };
+        let stream = |lane: Lane| Stream {
+            draws: lane.draws_before(step),
+            lane,
+            window: VecDeque::new(),
+            substitutes: Vec::new(),
+        };
         Ok(Planner { step, slots, streams: lanes.into_iter().map(stream).collect(), sources, downloads })
     }
 
     /// One for each of the rank's slots.
     pub fn next_step(&mut self) -> Vec<Start> {
         let mut starts = Vec::with_capacity(self.slots.len());
-        for Stream { lane, draws, window } in &mut self.streams {
-            let Some(slot) = lane.slot_at(self.step) else { continue };
-            if window.is_empty() {
-                let source = self.sources.get_mut(&lane.dataset).expect("every lane's dataset has a source");
-                let picks = source.order.window_from(*draws, lane.index);
-                *window = picks.into_iter().map(|pick| source.start(lane.dataset, pick)).collect();
-            }
-            *draws += 1;
-            starts.extend(window.pop_front().filter(|_| self.slots.contains(&slot)));
+        for stream in &mut self.streams {
+            let Some(slot) = stream.lane.slot_at(self.step) else { continue };
+            let source = self.sources.get_mut(&stream.lane.dataset).expect("every lane's dataset has a source");
+            starts.extend(Some(stream.draw(source, self.step)).filter(|_| self.slots.contains(&slot)));
         }
         self.step += 1;
         self.sources.values_mut().for_each(|source| source.in_use.retain(|_, group| group.strong_count() > 0));
@@ -86,13 +90,46 @@ impl Planner {
     }
 }
 
+impl Stream {
+    fn draw(&mut self, source: &mut Source, step: u64) -> Start {
+        let (Lane { dataset, index, .. }, draws) = (&self.lane, self.draws);
+        self.draws += 1;
+        if self.window.is_empty() {
+            let picks = source.order.window_from(draws, *index);
+            self.window = picks.into_iter().map(|pick| (pick, source.start(*dataset, pick))).collect();
+            self.substitutes.clear();
+        }
+        let (pick, start) = self.window.pop_front().expect("a window has a sample");
+        if source.is_allowed(pick.group, step) {
+            return start;
+        }
+        let pick = source.order.substitute(pick, draws, *index, |group| source.is_allowed(group, step));
+        let start = source.start(*dataset, pick);
+        self.substitutes.push(start.0.clone());
+        start
+    }
+}
+
 impl Source {
-    fn new(dataset: &Dataset, seed: u64, lanes: usize) -> Result<Source> {
+    fn new(mixture: &Mixture, place: usize, seed: u64, lanes: usize) -> Result<Source> {
+        let (dataset, exclusions) = (&mixture.datasets()[place], mixture.exclusions().iter());
+        let excluded = exclusions.filter(|e| e.dataset == place).map(|e| (e.episode, e.first_step)).collect();
         let shards = &dataset.manifest().shards;
         let training = (0..shards.len()).filter(|&shard| !shards[shard].held_out);
         let places: Vec<_> = training.flat_map(|s| (0..shards[s].groups.len()).map(move |index| (s, index))).collect();
         let sizes = places.iter().map(|&(shard, index)| shards[shard].groups[index].samples).collect();
-        Ok(Source { dataset: dataset.clone(), order: Order::new(seed, lanes, sizes)?, places, in_use: HashMap::new() })
+        Ok(Source {
+            dataset: dataset.clone(),
+            order: Order::new(seed, lanes, sizes)?,
+            places,
+            excluded,
+            in_use: HashMap::new(),
+        })
+    }
+
+    fn is_allowed(&self, group: usize, step: u64) -> bool {
+        let episode = self.dataset.manifest().shards[self.places[group].0].episode;
+        self.excluded.get(&episode).is_none_or(|&first_step| step < first_step)
     }
 
     fn start(&mut self, place_in_mixture: usize, Pick { group, sample }: Pick) -> Start {

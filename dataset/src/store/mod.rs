@@ -4,6 +4,7 @@ mod connect;
 mod hub;
 mod retry;
 
+use std::io::Write;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -144,6 +145,17 @@ impl Store {
                 self.0.objects.put(&path, bytes.clone().into()).await.map(drop)
             }
         }))
+    }
+
+    /// For an object that only grows: `bytes` begin with what it holds. A local file is added to in place, so that a
+    /// program that has it open sees the rest.
+    pub fn grow(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let Some(path) = self.local_path(key).filter(|path| path.exists()) else { return self.put(key, bytes) };
+        let appended = std::fs::File::options().append(true).open(path).and_then(|mut file| {
+            let stored = file.metadata()?.len() as usize;
+            file.write_all(bytes.get(stored..).unwrap_or_default())
+        });
+        appended.map_err(|error| retry::local_failure("write", self.url(key), &error))
     }
 
     async fn put_parts(&self, path: &Path, bytes: &Bytes) -> object_store::Result<()> {

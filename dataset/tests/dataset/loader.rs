@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_dataset::{ImportOptions, LoaderConfig, Quantiles, SynthOptions, synth};
+use lockstep_dataset::{Exclusion, ImportOptions, LoaderConfig, Mixture, Quantiles, SynthOptions, synth};
 
 use crate::blocks::blocks;
 use crate::recording::Recording;
@@ -110,4 +110,25 @@ fn the_expert_always_finishes_and_is_filmed() {
     assert!(ends.iter().all(|last_anchor| (110..170).contains(last_anchor)), "{ends:?}");
     let episode = made.dataset.held_out_episode(11, 64).unwrap();
     assert_eq!(episode.head_camera().unwrap().len(), episode.frames());
+}
+
+#[test]
+fn an_excluded_episode_is_replaced_from_its_step_on_and_no_other_sample_moves() {
+    let made = Recording::new(20.0, &[30, 40, 22, 9, 5]).import(&holding_out(1)).unwrap();
+    let excluding = |entries: &[(u64, u64)]| {
+        let exclusion = |&(episode, first_step)| Exclusion { dataset: 0, episode, first_step };
+        Mixture::from(&made.dataset).excluding(entries.iter().map(exclusion).collect())
+    };
+    let mixture = excluding(&[(1, 5), (2, 20)]).unwrap();
+    let (plain, whole) = (batches(&made.dataset, one_rank(7), 45).unwrap(), batches(&mixture, one_rank(7), 45).unwrap());
+    for (step, (plain, batch)) in plain.iter().zip(&whole).enumerate() {
+        let is_out = |episode| (episode == 1 && step >= 5) || (episode == 2 && step >= 20);
+        assert!(plain.iter().zip(batch).all(|(old, new)| !is_out(new.episode) && (old == new) != is_out(old.episode)));
+    }
+    let later = batches(&mixture, LoaderConfig { slots: 2..5, first_step: 13, ..one_rank(7) }, 32).unwrap();
+    assert!(later.iter().zip(&whole[13..]).all(|(part, batch)| part[..] == batch[2..5]));
+    assert!(batches(excluding(&[(1, 5)]).unwrap(), one_rank(7), 20).unwrap() == whole[..20]);
+
+    assert_refused(excluding(&[(4, 0)]), &["episode 4, which is no training episode"]);
+    assert_refused(excluding(&[(0, 0), (1, 0), (2, 0), (3, 99)]), &["leaves no episode"]);
 }

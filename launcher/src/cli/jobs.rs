@@ -3,7 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 
 use clap::{Args, Subcommand};
-use lockstep_trainer::{ConfigSource, Data, Request, Result};
+use lockstep_trainer::{BranchPoint, ConfigSource, Data, Request, Result};
 
 const DEFAULT_NODES: usize = 4;
 const DEFAULT_GPUS: usize = 8;
@@ -13,13 +13,17 @@ const CPUS_PER_RANK: usize = 4;
 #[derive(Args)]
 pub struct Recipe {
     /// fact_base, fact_base_text, fact_small, fact_tiny, or a TOML or JSON file
-    config: String,
+    #[arg(required_unless_present = "from")]
+    config: Option<String>,
     /// The dataset. Give it again for each further one
-    #[arg(long, value_name = "URL", required = true)]
+    #[arg(long, value_name = "URL", required_unless_present = "from")]
     data: Vec<String>,
     /// Each dataset's part of the samples, such as 3,1 [default: by size]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     weights: Option<Vec<f64>>,
+    /// Begin at another run's checkpoint, optimizer included. CONFIG and --data then default to that run's
+    #[arg(long, value_name = "RUN@STEP")]
+    pub from: Option<BranchPoint>,
     /// Processes on each machine [default: one for each GPU, else 1]
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
@@ -35,15 +39,20 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn config(&self) -> Result<ConfigSource> {
+    /// For a job that writes `run`.
+    pub fn read(&self, run: Option<&str>, further: impl IntoIterator<Item = String>) -> Result<(ConfigSource, Data)> {
         let mut settings = self.set.clone();
         settings.extend(self.steps.map(|steps| format!("steps={steps}")));
         settings.extend(self.video_steps.map(|steps| format!("eval.video_steps={steps}")));
-        ConfigSource::read(&self.config, &settings)
-    }
-
-    pub fn data(&self) -> Data {
-        Data { urls: self.data.clone(), weights: self.weights.clone(), newest: false }
+        settings.extend(further);
+        let from = self.from.as_ref().filter(|_| self.config.is_none() || self.data.is_empty());
+        let (config, data) = from.map(|from| from.inherited(run, &settings)).transpose()?.unzip();
+        let config = match &self.config {
+            Some(name) => ConfigSource::read(name, &settings)?,
+            None => config.expect("CONFIG is required without --from"),
+        };
+        let data = data.filter(|_| self.data.is_empty()).unwrap_or(Data { urls: self.data.clone(), ..Data::default() });
+        Ok((config, Data { weights: self.weights.clone().or(data.weights), ..data }))
     }
 
     pub fn ranks(&self) -> Option<usize> {
@@ -58,6 +67,12 @@ pub struct Train {
     /// Where checkpoints, metrics and videos go
     #[arg(long, value_name = "URL")]
     run: String,
+    /// Log to this project of Weights & Biases [default: WANDB_PROJECT]
+    #[arg(long, value_name = "NAME")]
+    wandb_project: Option<String>,
+    /// Answer Prometheus at this port on loopback, or at ADDRESS:PORT
+    #[arg(long, value_name = "PORT")]
+    prometheus: Option<String>,
     /// Save and stop after this step, leaving the schedule as it is
     #[arg(long, value_name = "N")]
     stop_at: Option<NonZeroU64>,
@@ -71,9 +86,13 @@ pub struct Train {
 
 impl Train {
     pub fn request(&self) -> Result<Request> {
+        let sinks = [("wandb.project", &self.wandb_project), ("logging.prometheus", &self.prometheus)].into_iter();
+        let settings = sinks.filter_map(|(key, value)| Some(format!("{key}={}", value.as_ref()?)));
+        let (config, data) = self.recipe.read(Some(&self.run), settings)?;
         Ok(Request {
-            config: self.recipe.config()?,
-            data: Data { newest: self.newest_data, ..self.recipe.data() },
+            config: config.with_variables(),
+            data: Data { newest: self.newest_data, ..data },
+            from: self.recipe.from.clone(),
             run: self.run.clone(),
             stop_at: self.stop_at.map(Into::into),
             accept_changes: self.accept_changes,

@@ -3,14 +3,16 @@
 mod bench;
 mod data;
 mod jobs;
+mod runs;
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 pub use bench::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
 pub use data::{DataCommand, Import, Split};
 pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
+pub use runs::RunCommand;
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
 #[derive(Parser)]
@@ -57,36 +59,12 @@ pub enum Command {
     /// Time a step, the loader or the built-in collective
     #[command(subcommand)]
     Bench(Bench),
-    /// Show where a run stands
-    Status {
-        run: String,
-        #[arg(long)]
-        json: bool,
-    },
-    /// Print a run's metrics, one JSON object a step
-    Metrics { run: String },
-    /// Score a checkpoint on all held-out episodes, beside two baselines
-    Eval(Eval),
+    #[command(flatten)]
+    Run(RunCommand),
     /// One of the processes that `train` starts
     #[command(hide = true)]
     Rank {
         /// Only for those who look at the list of processes
         rank: usize,
     },
-}
-
-#[derive(Args)]
-pub struct Eval {
-    pub run: String,
-    /// The checkpoint to score [default: the newest]
-    #[arg(long, value_name = "N")]
-    pub step: Option<u64>,
-    /// Those of the run's datasets to score on, wherever they are now [default: all]
-    #[arg(long, value_name = "URL")]
-    pub data: Vec<String>,
-    /// Feed each chunk the touch of another episode, to see what the policy gets from touch
-    #[arg(long)]
-    pub shuffle_touch: bool,
-    #[arg(long)]
-    pub json: bool,
 }

@@ -22,20 +22,23 @@ use trace::Traced;
 
 /// The job must not reach the end of its schedule during the drill.
 const MIN_STEPS: u64 = 100_000;
-const SETTINGS: [&str; 5] = [
+const SETTINGS: [&str; 7] = [
     "checkpoint.every=4",
     "checkpoint.keep_last=3",
     "checkpoint.keep_every=0",
     "recovery.max_restarts=3",
     "eval.video_steps=0",
+    "logging.prometheus=''",
+    "wandb.project=''",
 ];
 
 pub fn run(drill: &Drill) -> Result<()> {
-    let (source, scratch) = (drill.recipe.config()?, tempfile::tempdir()?);
+    let ((source, data), scratch) = (drill.recipe.read(None, [])?, tempfile::tempdir()?);
     let (config, log) = (scratch.path().join("config.toml"), scratch.path().join("log"));
     std::fs::write(&config, source.flattened())?;
     let steps = format!("steps={}", source.resolve()?.steps.max(MIN_STEPS));
-    let mut common = [vec![config.display().to_string()], drill.recipe.data().flags()].concat();
+    let mut common = [vec![config.display().to_string()], data.flags()].concat();
+    common.extend(drill.recipe.from.iter().map(|from| format!("--from={from}")));
     common.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
     common.extend(drill.recipe.ranks.map(|ranks| format!("--ranks={ranks}")));
 

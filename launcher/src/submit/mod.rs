@@ -7,7 +7,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use lockstep_trainer::{Config, Data, Request};
+use lockstep_trainer::{BranchPoint, Config, Data, Request};
 use minijinja::{Environment, UndefinedBehavior, Value};
 
 use crate::cli::{Scheduler, Submit};
@@ -39,7 +39,8 @@ impl Job {
     fn new(arguments: &Submit, locate: impl Fn(&str) -> Result<String>) -> Result<Job> {
         let (request, size) = (arguments.train.request()?, arguments.size);
         let urls = request.data.urls.iter().map(|url| locate(url)).collect::<Result<_>>()?;
-        let request = Request { data: Data { urls, ..request.data }, run: locate(&request.run)?, ..request };
+        let from = request.from.map(|from| locate(&from.run).map(|run| BranchPoint { run, ..from })).transpose()?;
+        let request = Request { data: Data { urls, ..request.data }, run: locate(&request.run)?, from, ..request };
         let (config, ranks_per_node) = (request.config.resolve()?, size.ranks_per_node(arguments.train.recipe.ranks()));
         config.check_ranks(size.nodes().saturating_mul(ranks_per_node))?;
         if config.needs_gpu() && size.gpus_per_node() == 0 {
@@ -49,16 +50,18 @@ impl Job {
         Ok(Job { request, config, name, nodes: size.nodes(), gpus_per_node: size.gpus_per_node(), ranks_per_node })
     }
 
-    /// Of the datasets and the run.
+    /// Of the datasets and the runs.
     fn urls(&self) -> impl Iterator<Item = &str> {
-        self.request.data.urls.iter().chain([&self.request.run]).map(String::as_str)
+        let parent = self.request.from.as_ref().map(|from| &from.run);
+        self.request.data.urls.iter().chain([&self.request.run]).chain(parent).map(String::as_str)
     }
 
     /// Those of `lockstep train` after the config.
     fn flags(&self) -> Vec<String> {
-        let Request { data, run, stop_at, accept_changes, .. } = &self.request;
+        let Request { data, run, from, stop_at, accept_changes, .. } = &self.request;
         let mut flags = data.flags();
         flags.extend([format!("--run={run}"), format!("--ranks={}", self.ranks_per_node)]);
+        flags.extend(from.iter().map(|from| format!("--from={from}")));
         flags.extend(stop_at.map(|step| format!("--stop-at={step}")));
         flags.extend(accept_changes.then(|| "--accept-changes".into()));
         flags

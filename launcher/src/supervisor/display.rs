@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar};
-use lockstep_trainer::{Event, Job, Metrics};
+use lockstep_trainer::{Event, Job, Metrics, Suspect};
 
-use crate::console::Console;
+use crate::console::{Console, UNSHOWN};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 
@@ -55,18 +55,20 @@ impl Display {
 
         if step == self.last_step || self.last_line.is_none_or(|(time, _)| time.elapsed() >= BETWEEN_LINES) {
             self.last_line = Some((Instant::now(), step));
-            if self.bar.is_hidden() {
-                tracing::info!("step {step}/{}  {progress}", self.last_step);
-            }
+            let line = format!("step {step}/{}  {progress}", self.last_step);
+            if self.bar.is_hidden() { tracing::info!("{line}") } else { tracing::info!(target: UNSHOWN, "{line}") }
         }
         self.bar.set_message(progress);
         self.bar.set_position(step);
 
         if number("train/skipped") == 1.0 {
-            tracing::warn!("step {step} was skipped: its gradient norm is {:.4}", number("train/grad_norm"));
+            let worst = Suspect::recorded(metrics).first().map_or(String::new(), |worst| format!("; worst is {worst}"));
+            tracing::warn!("step {step} was skipped: its gradient norm is {:.4}{worst}", number("train/grad_norm"));
         }
-        let errors =
-            metrics.keys().filter_map(|key| Some(format!("{} {:.4}", key.strip_prefix("eval/")?, number(key))));
+        let errors = metrics
+            .keys()
+            .filter(|key| !key.starts_with("eval/loss_"))
+            .filter_map(|key| Some(format!("{} {:.4}", key.strip_prefix("eval/")?, number(key))));
         let errors = errors.collect::<Vec<_>>().join(", ").replace("openloop_", "").replace("_mse", "");
         if !errors.is_empty() {
             tracing::info!("step {step}, held-out error: {errors}");

@@ -1,20 +1,22 @@
 //! The first supervisor: it holds the run, gathers the others, and restarts all ranks together after a fault.
 
+use std::net::TcpListener;
 use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use lockstep_trainer::{Fault, Job, Plan, State};
+use lockstep_trainer::{Fault, Job, Plan, State, Uploader};
 
 use super::budget::Budget;
 use super::display::Display;
 use super::outcome::Outcome;
+use super::prometheus::Gauges;
 use super::recorder::{Entry, Recorder, RecorderFailed};
 use super::round::{Ending, Failure, Round};
 use super::signals::Signals;
 use super::team::{Happening, Notice, Team};
 use super::{Post, door};
-use crate::console::Console;
+use crate::console::{Console, UNSHOWN};
 use crate::drill::Trace;
 use crate::exit::{self, DONE, INTERRUPTED};
 use crate::placement::Starter;
@@ -31,6 +33,7 @@ struct Leader<'a> {
 
 pub fn lead(
     plan: Plan,
+    prometheus: Option<TcpListener>,
     post: Post,
     signals: &Signals,
     trace: Trace,
@@ -42,7 +45,11 @@ pub fn lead(
     let (job, writer) = plan.begin(rendezvous)?;
     let on_signal = notify.clone();
     signals.listen(post.recovery.grace_seconds, move |signal| drop(on_signal.send(Notice::Signal(signal))));
-    let recorder = Recorder::start(writer, console, trace, notify.clone());
+    let run = writer.run().clone();
+    let serve = |listener| Gauges::serve(listener, &run.url(), job.config.steps, writer.restarts());
+    let gauges = prometheus.map(serve).transpose()?;
+    let recorder = Recorder::start(writer, gauges, console, trace, notify.clone());
+    let uploader = Uploader::start(&run);
     let team = Team::new(post.clone(), notify, notices);
     let mut leader = Leader { post, job, team, recorder, trace, console, outcome };
 
@@ -51,6 +58,7 @@ pub fn lead(
     let ended = close(&job, recorder, reached);
     // A scheduler may kill the rest as soon as one supervisor has left, so all is written before any does.
     outcome.record(&ended);
+    uploader.into_iter().for_each(|uploader| uploader.finish(team.stopping));
     match &ended {
         Ok(code) => team.dismiss(*code, None),
         Err(error) => team.dismiss(exit::code(error), Some(format!("{error:#}"))),
@@ -162,6 +170,12 @@ fn close(job: &Job, recorder: Recorder, reached: Result<Option<u64>>) -> Result<
         Ok(_) => (State::Stopped, None),
         Err(error) => (State::Failed, Some(format!("{error:#}"))),
     };
+    match &cause {
+        Some(cause) => tracing::error!(target: UNSHOWN, "{cause}"),
+        None => {
+            tracing::info!(target: UNSHOWN, "the job has {}", if state == State::Finished { "finished" } else { "stopped" })
+        }
+    }
     let reached = match (reached, recorder.close(state, cause)) {
         (Err(first), closed) if closed.is_ok() || !first.is::<RecorderFailed>() => return Err(first),
         (reached, closed) => closed.map(|()| reached)??,

@@ -7,9 +7,11 @@ mod display;
 mod door;
 mod follower;
 mod health;
+mod http;
 mod leader;
 mod outcome;
 mod output;
+mod prometheus;
 mod recorder;
 mod round;
 mod signals;
@@ -87,7 +89,7 @@ fn supervise(
         let plan = request.plan(Some(hardware), ranks + placement.count - 1).map_err(refuse)?;
         let post = Post { placement: placement.clone(), hardware, ranks, recovery: config.recovery };
         match placement.index {
-            0 => leader::lead(plan, post, &signals, trace, console, &mut outcome),
+            0 => leader::lead(plan, prometheus::listen(&config)?, post, &signals, trace, console, &mut outcome),
             _ => follower::follow(plan.meeting(), post, &signals),
         }
     });

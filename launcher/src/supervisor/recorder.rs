@@ -5,12 +5,14 @@ use std::thread::JoinHandle;
 
 use lockstep_trainer::{Checkpoint, Metrics, Result, State, Writer};
 
+use super::prometheus::Gauges;
 use super::team::Notice;
 use crate::console::Console;
 use crate::drill::{Moment, Trace};
 
 pub struct Recorder {
     entries: Sender<Entry>,
+    gauges: Option<Gauges>,
     thread: JoinHandle<Result<()>>,
 }
 
@@ -36,7 +38,13 @@ pub enum Entry {
 pub struct RecorderFailed;
 
 impl Recorder {
-    pub fn start(mut writer: Writer, console: &Console, trace: Trace, notify: Sender<Notice>) -> Recorder {
+    pub fn start(
+        mut writer: Writer,
+        gauges: Option<Gauges>,
+        console: &Console,
+        trace: Trace,
+        notify: Sender<Notice>,
+    ) -> Recorder {
         let (entries, queue) = mpsc::channel();
         let lines = entries.clone();
         console.copy_to(move |line| drop(lines.send(Entry::Line(line.into()))));
@@ -55,10 +63,18 @@ impl Recorder {
                 Err(error)
             }
         });
-        Recorder { entries, thread }
+        Recorder { entries, gauges, thread }
     }
 
     pub fn record(&self, entry: Entry) {
+        match (&self.gauges, &entry) {
+            (Some(gauges), Entry::Stepped { metrics, .. }) => gauges.stepped(metrics),
+            (Some(gauges), Entry::Restart(..)) => gauges.count("restarts_total"),
+            (Some(gauges), Entry::Commit(saved)) if !saved.is_best() => {
+                gauges.set("checkpoint_step", saved.step() as f64)
+            }
+            _ => {}
+        }
         self.entries.send(entry).ok();
     }
 
@@ -78,10 +94,12 @@ fn write_until_end(
     loop {
         match queue.recv_timeout(writer.tend()?) {
             Ok(Entry::Started { step, ranks }) => writer.started(step, ranks)?,
-            Ok(Entry::Stepped { step, metrics }) => writer.stepped(step, metrics)?,
+            Ok(Entry::Stepped { step, metrics }) => writer.stepped(step, metrics),
             Ok(Entry::Commit(checkpoint)) => {
                 writer.commit(&checkpoint)?;
-                trace.tell(Moment::Saved(checkpoint.step(), checkpoint.weights_digest));
+                if !checkpoint.is_best() {
+                    trace.tell(Moment::Saved(checkpoint.step(), checkpoint.weights_digest));
+                }
             }
             Ok(Entry::Line(line)) => writer.log(&line),
             Ok(Entry::Restart(state, cause)) => drop(notify.send(Notice::Reopened(writer.restart(state, cause)?))),

@@ -129,10 +129,14 @@ impl<'a> Round<'a> {
 
     fn hear(&mut self, rank: usize, news: News) -> Option<Failure> {
         match news {
-            News::Spawned(pid) => self.trace.tell(Moment::Spawned(pid)),
-            News::Printed(line) => {
-                self.output.take(rank, line).into_iter().for_each(|line| tracing::warn!("rank {rank}: {line}"))
+            News::Spawned(pid) => {
+                tracing::debug!("{} is process {pid}", self.name(rank));
+                self.trace.tell(Moment::Spawned(pid));
             }
+            News::Printed(line) => match self.output.take(rank, line.clone()) {
+                Some(shown) => tracing::warn!("rank {rank}: {shown}"),
+                None => tracing::debug!("rank {rank}: {line}"),
+            },
             News::Message(Message::Pulse(pulse)) => self.watchdog.hear(rank, Some(pulse)),
             News::Message(Message::Meet(offer)) => {
                 self.offers.insert(rank, offer);
@@ -143,6 +147,7 @@ impl<'a> Round<'a> {
             }
             News::Message(Message::Event(event)) => return self.record(rank, event),
             News::Ended(how) => {
+                tracing::debug!("{} {}", self.name(rank), how.as_deref().unwrap_or("is done"));
                 self.running -= 1;
                 self.watchdog.hear(rank, None);
                 return how.filter(|_| !self.explained.contains(&rank)).map(|how| self.blame(rank, &format!(" {how}")));
@@ -166,10 +171,9 @@ impl<'a> Round<'a> {
                 self.recorder.record(Entry::Stepped { step, metrics });
             }
             Event::Saved(share) => match self.shares.add(rank, share) {
-                Ok(None) => {}
-                Ok(Some(checkpoint)) => {
-                    self.ending.advanced = true;
-                    self.recorder.record(Entry::Commit(checkpoint));
+                Ok(checkpoints) => {
+                    self.ending.advanced |= checkpoints.iter().any(|checkpoint| !checkpoint.is_best());
+                    checkpoints.into_iter().for_each(|checkpoint| self.recorder.record(Entry::Commit(checkpoint)));
                 }
                 Err(divergence) => return Some(self.diverged(divergence)),
             },

@@ -42,22 +42,35 @@ impl Fact {
         scale: f64,
         sink: &GradientSink,
     ) -> Losses {
-        let (tracked, [samples, _]) = (weights.tracked(sink), batch.tau.dims());
+        let (total, losses) = self.stage_losses(stage, weights, &weights.tracked(sink), batch);
+        (total.sum_dim(0) * scale).backward();
+        losses
+    }
+
+    /// [`Losses::terms`] alone, with no backward pass.
+    pub fn losses(&self, weights: &Weights, batch: &Batch) -> Tensor<2> {
+        let terms = |stage| self.stage_losses(stage, weights, weights, batch).1.terms;
+        if self.force.is_some() { terms(0) + terms(1) } else { terms(0) }
+    }
+
+    /// With the samples' totals, `[B, 1]`, from which gradients reach `tracked`.
+    fn stage_losses(&self, stage: usize, weights: &Weights, tracked: &Weights, batch: &Batch) -> (Tensor<2>, Losses) {
+        let [samples, _] = batch.tau.dims();
         let zeros = |terms| Tensor::zeros([samples, terms], &weights.device());
         let (total, terms, usage) = match self.force.as_ref().filter(|_| stage > 0) {
             None => {
-                let [action, state] = self.coarse_terms(&tracked, batch);
+                let [action, state] = self.coarse_terms(tracked, batch);
                 (action.clone() + state.clone(), vec![action, state, zeros(3)], None)
             }
             Some(force) => {
                 let inputs = batch.force.as_ref().expect("a model with a force stage is given touch");
-                let ([flow, vq, commitment], usage) = self.force_terms(force, weights, &tracked, batch, inputs);
+                let ([flow, vq, commitment], usage) = self.force_terms(force, weights, tracked, batch, inputs);
                 let total = flow.clone() + vq.clone() + commitment.clone() * self.config.commitment;
                 (total, vec![zeros(2), flow, vq, commitment], Some(usage))
             }
         };
-        (total.clone().sum_dim(0) * scale).backward();
-        Losses { terms: Tensor::cat([total].iter().chain(&terms).map(constant).collect(), 1), usage }
+        let terms = Tensor::cat([&total].into_iter().chain(&terms).map(constant).collect(), 1);
+        (total, Losses { terms, usage })
     }
 
     fn coarse_terms(&self, w: &Weights, batch: &Batch) -> [Tensor<2>; 2] {

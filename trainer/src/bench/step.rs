@@ -8,7 +8,7 @@ use lockstep_dataset::{Dataset, Loader, LoaderConfig, Store};
 use serde_json::json;
 
 use super::{median, table};
-use crate::checkpoint::{Progress, Saver};
+use crate::checkpoint::{Progress, Saver, Shelf};
 use crate::config::Precision;
 use crate::error::require;
 use crate::fact::{FactFamily, check_fits, implied_by, parameter_count};
@@ -17,7 +17,8 @@ use crate::feeder::inputs;
 use crate::hardware::gpu_model;
 use crate::stepper::Stepper;
 use crate::stopwatch::Phase;
-use crate::{Activity, ConfigSource, Error, Event, Hardware, Link, Metrics, Result, Supervisor};
+use crate::unsupervised::Unsupervised;
+use crate::{ConfigSource, Error, Hardware, Link, Metrics, Result};
 
 pub struct StepBench<'a> {
     pub config: &'a ConfigSource,
@@ -85,7 +86,7 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
 
     if let Some(store) = store {
         let (mut saver, began) = (Saver::new(&store, &(supervisor.clone() as _)), Instant::now());
-        saver.save(&stepper.replica, &Progress::default());
+        saver.save(&stepper.replica, &Progress::default(), vec![Shelf::Recent]);
         let paused = began.elapsed().as_secs_f64();
         let beside = run(&mut stepper, bench.warmup + bench.steps + 1)?;
         saver.finish();
@@ -98,33 +99,4 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
         })));
     }
     Ok(result)
-}
-
-#[derive(Default)]
-struct Unsupervised {
-    saved: std::sync::OnceLock<Instant>,
-    fault: std::sync::OnceLock<String>,
-}
-
-impl Supervisor for Unsupervised {
-    fn report(&self, event: Event) {
-        match event {
-            Event::Measured(line) => tracing::info!("{line}"),
-            Event::Saved(_) => _ = self.saved.set(Instant::now()),
-            Event::Failed(fault) => drop(self.fault.set(fault.message)),
-            _ => {}
-        }
-    }
-
-    fn begin(&self, _: Activity) {}
-
-    fn progressed(&self) {}
-
-    fn wants_to_stop(&self) -> bool {
-        false
-    }
-
-    fn meet(&self, mine: String) -> Result<Vec<String>> {
-        Ok(vec![mine])
-    }
 }

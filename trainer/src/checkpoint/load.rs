@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use burn::tensor::{Device, Tensor};
+use bytes::Bytes;
 use lockstep_dataset::Store;
 use lockstep_models::{tensor, values};
 use safetensors::SafeTensors;
 
-use super::{Checkpoint, Entry, File, Progress, all_damaged, key, sha256};
+use super::{Checkpoint, Entry, File, Progress, all_damaged, sha256};
 use crate::replica::{Part, cut};
 use crate::{Error, Replica, Result, Supervisor};
 
@@ -34,7 +35,7 @@ fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, superviso
     let (mut mine, mut damaged) = (HashMap::new(), 0.0);
     for (index, file) in checkpoint.files.iter().enumerate().skip(link.rank).step_by(link.ranks) {
         supervisor.progressed();
-        match file.read(store, step, &device)? {
+        match file.read(store, checkpoint, &device)? {
             Ok(flat) => drop(mine.insert(index, flat)),
             Err(problem) => {
                 tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}");
@@ -47,7 +48,7 @@ fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, superviso
     if values(verdicts).contains(&1.0) {
         return Ok(false);
     }
-    for part in Part::ALL {
+    for part in replica.parts().into_iter().filter(|&part| checkpoint.has(part)) {
         let mut tensors = HashMap::new();
         for (index, file) in checkpoint.files.iter().enumerate().filter(|(_, file)| file.part == part) {
             let length = file.tensors.iter().map(Entry::elements).sum();
@@ -59,11 +60,16 @@ fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, superviso
     Ok(true)
 }
 
-/// Only the weights, flat and by name, for one process alone.
-pub fn read_weights(store: &Store, checkpoint: &Checkpoint, device: &Device) -> Result<HashMap<String, Tensor<1>>> {
+/// Only the weights or their average, flat and by name, for one process alone.
+pub fn read_weights(
+    store: &Store,
+    checkpoint: &Checkpoint,
+    part: Part,
+    device: &Device,
+) -> Result<HashMap<String, Tensor<1>>> {
     let mut weights = HashMap::new();
-    for file in checkpoint.files.iter().filter(|file| file.part == Part::Weights) {
-        let flat = file.read(store, checkpoint.progress.step, device)?;
+    for file in checkpoint.files.iter().filter(|file| file.part == part) {
+        let flat = file.read(store, checkpoint, device)?;
         let flat = flat.map_err(|problem| Error::BadInput(format!("{problem}; choose another checkpoint with --step")));
         weights.extend(file.split(flat?));
     }
@@ -77,9 +83,9 @@ impl Entry {
 }
 
 impl File {
-    /// The file's tensors, one after another. The inner error says how it is damaged.
-    fn read(&self, store: &Store, step: u64, device: &Device) -> Result<std::result::Result<Tensor<1>, String>> {
-        let (key, mut problem) = (key(step, &self.name), String::new());
+    /// The inner error says how it is damaged.
+    pub fn download(&self, store: &Store, checkpoint: &Checkpoint) -> Result<std::result::Result<Bytes, String>> {
+        let (key, mut problem) = (checkpoint.key(&self.name), String::new());
         for _ in 0..DOWNLOADS {
             problem = match store.get(&key)? {
                 None => "is missing".into(),
@@ -87,13 +93,16 @@ impl File {
                     format!("has {} bytes, not {}", bytes.len(), self.size)
                 }
                 Some(bytes) if sha256(&bytes) != self.sha256 => "fails its checksum".into(),
-                Some(bytes) => match self.decode(&bytes, device) {
-                    Ok(flat) => return Ok(Ok(flat)),
-                    Err(error) => format!("is unreadable ({error})"),
-                },
+                Some(bytes) => return Ok(Ok(bytes)),
             };
         }
         Ok(Err(format!("{} {problem}", store.url(&key))))
+    }
+
+    /// The file's tensors, one after another.
+    fn read(&self, store: &Store, of: &Checkpoint, device: &Device) -> Result<std::result::Result<Tensor<1>, String>> {
+        let unreadable = |error| format!("{} is unreadable ({error})", store.url(&of.key(&self.name)));
+        Ok(self.download(store, of)?.and_then(|bytes| self.decode(&bytes, device).map_err(unreadable)))
     }
 
     fn decode(&self, bytes: &[u8], device: &Device) -> std::result::Result<Tensor<1>, safetensors::SafeTensorError> {

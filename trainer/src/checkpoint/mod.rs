@@ -3,6 +3,7 @@
 mod load;
 mod save;
 mod shares;
+mod shelf;
 
 use std::collections::BTreeMap;
 
@@ -14,13 +15,13 @@ use sha2::{Digest, Sha256};
 pub use load::{read_weights, resume};
 pub use save::Saver;
 pub use shares::{Divergence, Share, Shares};
+pub use shelf::Shelf;
 
 use crate::error::require;
 use crate::replica::Part;
 use crate::run::{Units, format};
 use crate::{Error, Result};
 
-pub const FOLDER: &str = "checkpoints";
 pub const MANIFEST: &str = "manifest.json";
 
 /// The checksum is the hash of this as compact JSON, so a field added later must not be written when it is unset.
@@ -32,6 +33,8 @@ pub struct Checkpoint {
     /// One for each dataset of the run, so that the weights can be used without them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) datasets: Vec<Units>,
+    #[serde(skip)]
+    pub(crate) shelf: Shelf,
 }
 
 /// All that a resume needs apart from tensors. The loader and the random numbers follow from the step.
@@ -43,6 +46,9 @@ pub struct Progress {
     pub updates: u64,
     /// The model's own counters.
     pub counts: Vec<u64>,
+    /// The lowest validation loss so far.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best_loss: Option<f64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -81,22 +87,13 @@ impl Progress {
             self.skips_in_a_row += 1;
         }
     }
-}
 
-pub fn key(step: u64, name: &str) -> String {
-    format!("{FOLDER}/step-{step:08}/{name}")
-}
-
-/// Every step that has a folder, and whether it has a manifest.
-pub fn steps(store: &Store) -> Result<BTreeMap<u64, bool>> {
-    let mut steps = BTreeMap::new();
-    for object in store.list(FOLDER)? {
-        let place = object.key[FOLDER.len()..].strip_prefix("/step-").and_then(|rest| rest.split_once('/'));
-        if let Some((Ok(step), name)) = place.map(|(step, name)| (step.parse(), name)) {
-            *steps.entry(step).or_default() |= name == MANIFEST;
-        }
+    /// Takes note of a validation loss, and says whether it is the lowest.
+    pub fn improves(&mut self, loss: f64) -> bool {
+        let is_lowest = loss < self.best_loss.unwrap_or(f64::INFINITY);
+        self.best_loss = if is_lowest { Some(loss) } else { self.best_loss };
+        is_lowest
     }
-    Ok(steps)
 }
 
 fn sha256(bytes: &[u8]) -> String {
@@ -108,6 +105,19 @@ impl Checkpoint {
         self.progress.step
     }
 
+    /// Whether it is the copy in `best`, from which no job resumes.
+    pub fn is_best(&self) -> bool {
+        self.shelf == Shelf::Best
+    }
+
+    pub(crate) fn key(&self, name: &str) -> String {
+        self.shelf.key(self.step(), name)
+    }
+
+    pub(crate) fn has(&self, part: Part) -> bool {
+        self.files.iter().any(|file| file.part == part)
+    }
+
     /// Whether it was trained in this dataset's units, or does not say.
     pub(crate) fn knows(&self, dataset: &Dataset) -> bool {
         self.datasets.is_empty() || self.datasets.contains(&Units::of(dataset))
@@ -115,16 +125,16 @@ impl Checkpoint {
 
     pub(crate) fn commit(&self, store: &Store) -> Result<()> {
         let manifest = Manifest { checksum: self.checksum(), checkpoint: self.clone() };
-        Ok(store.put(&key(self.progress.step, MANIFEST), format::encode(&manifest))?)
+        Ok(store.put(&self.key(MANIFEST), format::encode(&manifest))?)
     }
 
     /// The inner error says how the manifest is damaged.
-    pub(crate) fn read(store: &Store, step: u64) -> Result<std::result::Result<Self, String>> {
-        let (key, bytes) = (key(step, MANIFEST), store.get(&key(step, MANIFEST))?);
+    pub(crate) fn read(store: &Store, shelf: Shelf, step: u64) -> Result<std::result::Result<Self, String>> {
+        let (key, bytes) = (shelf.key(step, MANIFEST), store.get(&shelf.key(step, MANIFEST))?);
         let problem = match format::decode(&bytes.unwrap_or_default(), &store.url(&key))? {
             Ok(Manifest { checksum, checkpoint }) if checksum != checkpoint.checksum() => "fails its checksum".into(),
             Ok(Manifest { checkpoint, .. }) if checkpoint.progress.step != step => "belongs to another step".into(),
-            Ok(Manifest { checkpoint, .. }) => return Ok(Ok(checkpoint)),
+            Ok(Manifest { checkpoint, .. }) => return Ok(Ok(Checkpoint { shelf, ..checkpoint })),
             Err(error) => format!("is unreadable ({error})"),
         };
         Ok(Err(format!("{} {problem}", store.url(&key))))
@@ -141,7 +151,7 @@ impl Checkpoint {
         for name in stored.keys().chain(wanted.keys()) {
             require!(
                 stored.get(name) == wanted.get(name),
-                "the checkpoints of {run} are of another model: {name} is {} there and {} here; use a new --run",
+                "the checkpoints of {run} are of another model: {name} is {} there and {} here; keep the model, or begin a new --run without them",
                 describe(stored.get(name)),
                 describe(wanted.get(name))
             );
@@ -151,7 +161,7 @@ impl Checkpoint {
 }
 
 pub fn all_damaged(store: &Store) -> Error {
-    let folder = store.url(FOLDER);
+    let folder = store.url(Shelf::Recent.folder());
     Error::BadInput(format!(
         "every checkpoint in {folder} is damaged; restore one from a copy, or delete that folder to start again"
     ))

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use burn::tensor::{StreamId, Tensor};
+use bytes::Bytes;
 use lockstep_dataset::Store;
 use lockstep_models::values;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::{Entry, File, Progress, Share, key, sha256};
+use super::{Entry, File, Progress, Share, Shelf, sha256};
 use crate::replica::{Part, Pending};
 use crate::{Activity, Error, Event, Layout, Replica, Result, Supervisor};
 
@@ -25,14 +26,14 @@ pub struct Saver {
 enum Held {
     /// Every rank has them, and says whether it is the one to upload them.
     Weights(Box<Tensor<1>>, bool),
-    Moment(Pending<Option<Tensor<1>>>),
+    Divided(Pending<Option<Tensor<1>>>),
 }
 
 impl Held {
     /// Adds all weights to `checksum`, by which the ranks' copies are compared.
     fn into_mine(self, checksum: &mut crc32fast::Hasher) -> Result<Option<Vec<f32>>> {
         match self {
-            Held::Moment(gathered) => Ok(gathered.wait()?.map(values)),
+            Held::Divided(gathered) => Ok(gathered.wait()?.map(values)),
             Held::Weights(weights, is_mine) => {
                 let weights = values(*weights);
                 checksum.update(bytemuck::cast_slice(&weights));
@@ -56,14 +57,15 @@ impl Saver {
 
     /// All ranks must call this together. It only holds on to the tensors as they are, and the thread that it starts
     /// does the rest. It first waits for the upload before, so that memory stays bounded.
-    pub fn save(&mut self, replica: &Replica, progress: &Progress) {
+    pub fn save(&mut self, replica: &Replica, progress: &Progress, shelves: Vec<Shelf>) {
         self.finish();
         let (rank, ranks) = (replica.link.rank, replica.link.ranks);
-        let files = (0..replica.layout.buckets.len()).flat_map(|bucket| Part::ALL.map(|part| (bucket, part)));
+        let files = (0..replica.layout.buckets.len())
+            .flat_map(|bucket| replica.parts().into_iter().map(move |part| (bucket, part)));
         let held = files.enumerate().map(|(index, (bucket, part))| {
-            let held = match part.moment() {
-                None => Held::Weights(replica.masters[bucket].clone().into(), index % ranks == rank),
-                Some(moment) => Held::Moment(replica.gather_moment(moment, bucket, index % ranks)),
+            let held = match part {
+                Part::Weights => Held::Weights(replica.masters[bucket].clone().into(), index % ranks == rank),
+                _ => Held::Divided(replica.gather_part(part, bucket, index % ranks)),
             };
             (bucket, part, held)
         });
@@ -73,13 +75,13 @@ impl Saver {
             let (mut files, mut weights) = (Vec::new(), crc32fast::Hasher::new());
             let outcome = held.into_iter().try_for_each(|(bucket, part, held)| {
                 if let Some(values) = held.into_mine(&mut weights)? {
-                    files.push(Snapshot { part, bucket, values }.upload(&layout, &store, progress.step)?);
+                    files.push(Snapshot { part, bucket, values }.upload(&layout, &store, &shelves, progress.step)?);
                     supervisor.progressed();
                 }
                 Ok(())
             });
             supervisor.report(match outcome {
-                Ok(()) => Event::Saved(Share { progress, replica: weights.finalize(), files }),
+                Ok(()) => Event::Saved(Share { progress, replica: weights.finalize(), files, shelves }),
                 Err(error) => Event::Failed(Error::into(error)),
             });
         };
@@ -96,7 +98,7 @@ impl Saver {
 }
 
 impl Snapshot {
-    fn upload(self, layout: &Layout, store: &Store, step: u64) -> Result<File> {
+    fn upload(self, layout: &Layout, store: &Store, shelves: &[Shelf], step: u64) -> Result<File> {
         let (mut views, mut tensors) = (Vec::new(), Vec::new());
         for &member in &layout.buckets[self.bucket].members {
             let (name, shape) = (&layout.parameters[member].name, &layout.parameters[member].shape);
@@ -105,11 +107,11 @@ impl Snapshot {
             let sha256 = (self.part == Part::Weights).then(|| sha256(bytes));
             tensors.push(Entry { name: name.clone(), shape: shape.clone(), sha256 });
         }
-        let bytes = safetensors::serialize(views, None).expect("the views are whole");
+        let bytes = Bytes::from(safetensors::serialize(views, None).expect("the views are whole"));
         let (size, sha256) = (bytes.len() as u64, sha256(&bytes));
         // With the hash in the name, a job that has lost the run cannot overwrite its successor's files.
         let name = format!("{}-{:03}-{}.safetensors", self.part.name(), self.bucket, &sha256[..8]);
-        store.put(&key(step, &name), bytes.into())?;
+        shelves.iter().try_for_each(|shelf| store.put(&shelf.key(step, &name), bytes.clone()))?;
         Ok(File { name, part: self.part, size, sha256, tensors })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checkpoint, File, Progress, sha256};
+use super::{Checkpoint, File, Progress, Shelf, sha256};
 
 /// One rank's files of a checkpoint.
 #[derive(Serialize, Deserialize)]
@@ -13,6 +13,7 @@ pub struct Share {
     /// The CRC-32 of this rank's copy of all weights.
     pub(super) replica: u32,
     pub(super) files: Vec<File>,
+    pub(super) shelves: Vec<Shelf>,
 }
 
 /// The checkpoints that some ranks are still uploading.
@@ -33,31 +34,29 @@ impl Shares {
         Shares { ranks, by_step: BTreeMap::new() }
     }
 
-    /// Returns a checkpoint once its last share has come.
-    pub fn add(&mut self, rank: usize, share: Share) -> Result<Option<Checkpoint>, Divergence> {
+    /// Returns a checkpoint, once for each of its shelves, when its last share has come.
+    pub fn add(&mut self, rank: usize, share: Share) -> Result<Vec<Checkpoint>, Divergence> {
         self.by_step.entry(share.progress.step).or_default().insert(rank, share);
         let Some(oldest) = self.by_step.first_entry().filter(|shares| shares.get().len() == self.ranks) else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let (step, shares) = oldest.remove_entry();
         let outvoted = |share: &Share| 2 * shares.values().filter(|s| s.replica == share.replica).count() <= self.ranks;
         let ranks: Vec<_> = shares.iter().filter(|(_, share)| outvoted(share)).map(|(&rank, _)| rank).collect();
-        if ranks.is_empty() {
-            Ok(Some(assemble(shares.into_values().collect())))
-        } else {
-            Err(Divergence { step, ranks })
-        }
+        if ranks.is_empty() { Ok(assemble(shares.into_values().collect())) } else { Err(Divergence { step, ranks }) }
     }
 }
 
-fn assemble(shares: Vec<Share>) -> Checkpoint {
-    let progress = shares[0].progress.clone();
+fn assemble(shares: Vec<Share>) -> Vec<Checkpoint> {
+    let (progress, shelves) = (shares[0].progress.clone(), shares[0].shelves.clone());
     let mut files: Vec<File> = shares.into_iter().flat_map(|share| share.files).collect();
     files.sort_by(|a, b| a.name.cmp(&b.name));
     let entries = files.iter().flat_map(|file| &file.tensors);
     let hashes: BTreeMap<_, _> = entries.filter_map(|entry| Some((&entry.name, entry.sha256.as_ref()?))).collect();
     let lines: String = hashes.into_iter().map(|(name, hash)| format!("{name} {hash}\n")).collect();
-    Checkpoint { progress, weights_digest: sha256(lines.as_bytes()), files, datasets: Vec::new() }
+    let weights_digest = sha256(lines.as_bytes());
+    let checkpoint = Checkpoint { progress, weights_digest, files, datasets: Vec::new(), shelf: Shelf::Recent };
+    shelves.into_iter().map(|shelf| Checkpoint { shelf, ..checkpoint.clone() }).collect()
 }
 
 #[cfg(test)]
@@ -66,13 +65,14 @@ mod tests {
 
     fn verdict(replicas: &[u32]) -> Result<bool, Vec<usize>> {
         let mut shares = Shares::new(replicas.len());
-        let share = |replica| Share { progress: Progress::default(), replica, files: Vec::new() };
+        let share =
+            |replica| Share { progress: Progress::default(), replica, files: Vec::new(), shelves: vec![Shelf::Recent] };
         let last =
             replicas.iter().enumerate().map(|(rank, &replica)| shares.add(rank, share(replica))).reduce(|a, b| {
-                assert!(matches!(a, Ok(None)));
+                assert!(a.is_ok_and(|checkpoints| checkpoints.is_empty()));
                 b
             });
-        last.unwrap().map(|checkpoint| checkpoint.is_some()).map_err(|divergence| divergence.ranks)
+        last.unwrap().map(|checkpoints| checkpoints.len() == 1).map_err(|divergence| divergence.ranks)
     }
 
     #[test]

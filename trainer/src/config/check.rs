@@ -22,6 +22,8 @@ const RANGES: &[(&str, f64, f64)] = &[
     ("optimizer.clip_norm", 1e-30, 1e38),
     ("optimizer.skip_grad_norm", 0.0, 1e38),
     ("optimizer.max_skips", 1.0, MAX_STEPS),
+    ("optimizer.ema_decay", 0.0, 0.999_999),
+    ("eval.validation_samples", 1.0, 1e6),
     ("checkpoint.keep_last", 1.0, MAX_STEPS),
     ("collective.timeout_seconds", 1.0, 86_400.0),
     ("collective.bucket_mb", 0.0, 4096.0),
@@ -72,6 +74,15 @@ impl Config {
                 return Err((key, format!("is {value}, but must be from {} to {}", plain(low), plain(high))));
             }
         }
+        if !self.logging.prometheus.is_empty() && self.logging.prometheus_address().is_none() {
+            let given = &self.logging.prometheus;
+            return Err((
+                "logging.prometheus",
+                format!("is {given:?}; give a port, or an address such as 0.0.0.0:9400"),
+            ));
+        }
+        self.wandb.check()?;
+        self.data.check().map_err(|problem| ("data.exclude", problem))?;
         let (model, batch) = (&self.model, self.batch);
         let divisions = [
             ("batch.global", batch.global, "batch.micro", batch.micro),
@@ -98,6 +109,11 @@ impl Config {
         );
         Ok(())
     }
+}
+
+/// 0 for a key without limits.
+pub(super) fn minimum(key: &str) -> f64 {
+    RANGES.iter().find(|range| range.0 == key).map_or(0.0, |range| range.1)
 }
 
 fn plain(number: f64) -> String {

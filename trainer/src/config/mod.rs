@@ -1,23 +1,37 @@
 //! Everything that a user can set. `configs/fact_base.toml` has the defaults and says what each key means.
 
 mod check;
+mod exclude;
 mod source;
 #[cfg(test)]
 mod tests;
+mod wandb;
 
 use std::collections::BTreeMap;
 use std::f64::consts::PI;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use burn::tensor::DType;
 use lockstep_models::fact::FactConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use exclude::Excluded;
 pub use source::ConfigSource;
+pub use wandb::WandbConfig;
 
 /// Keys, and tables of keys, that leave no mark on the weights.
-const FREE_TO_CHANGE: [&str; 7] =
-    ["device", "cuda.graphs", "optimizer.max_skips", "checkpoint.", "eval.", "collective.", "recovery."];
+const FREE_TO_CHANGE: [&str; 9] = [
+    "device",
+    "cuda.graphs",
+    "optimizer.max_skips",
+    "checkpoint.",
+    "eval.",
+    "collective.",
+    "recovery.",
+    "logging.",
+    "wandb.",
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
@@ -37,6 +51,12 @@ pub struct Config {
     pub recovery: RecoveryConfig,
     #[serde(default)]
     pub cuda: CudaConfig,
+    #[serde(default)]
+    pub data: DataConfig,
+    #[serde(default)]
+    pub logging: LoggingConfig,
+    #[serde(default)]
+    pub wandb: WandbConfig,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +94,8 @@ pub struct OptimizerConfig {
     pub skip_grad_norm: f64,
     pub max_skips: u64,
     pub revive_every: u64,
+    #[serde(default)]
+    pub ema_decay: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,6 +109,19 @@ pub struct CheckpointConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EvalConfig {
     pub video_steps: u64,
+    #[serde(default)]
+    pub validation_samples: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DataConfig {
+    pub exclude: Vec<Excluded>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LoggingConfig {
+    pub tensorboard: bool,
+    pub prometheus: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -114,6 +149,14 @@ pub struct CudaConfig {
 impl Default for CudaConfig {
     fn default() -> Self {
         Self { fused: true, graphs: true, tf32: false }
+    }
+}
+
+impl LoggingConfig {
+    /// `None` if it is not an address.
+    pub fn prometheus_address(&self) -> Option<SocketAddr> {
+        let on_loopback = self.prometheus.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        on_loopback.ok().or_else(|| self.prometheus.parse().ok())
     }
 }
 
@@ -153,14 +196,17 @@ impl Config {
     /// One line for each key that would change the weights if a run begun with `earlier` went on with this config.
     pub(crate) fn changes_since(&self, earlier: &Config) -> Vec<String> {
         let earlier = earlier.by_key();
-        let matters = |key: &str| !FREE_TO_CHANGE.iter().any(|free| key.starts_with(free));
-        let changed = self.by_key().into_iter().filter(|(key, value)| matters(key) && earlier[key] != *value);
+        let changed = self.by_key().into_iter().filter(|(key, value)| shapes_weights(key) && earlier[key] != *value);
         changed.map(|(key, value)| format!("{key} was {} and is now {value}", earlier[&key])).collect()
     }
 
-    fn by_key(&self) -> BTreeMap<String, Value> {
+    pub(crate) fn by_key(&self) -> BTreeMap<String, Value> {
         by_key(serde_json::to_value(self).expect("a config is plain data"))
     }
+}
+
+pub(crate) fn shapes_weights(key: &str) -> bool {
+    !FREE_TO_CHANGE.iter().any(|free| key.starts_with(free))
 }
 
 /// The values in nested tables, by their dotted keys.

@@ -10,6 +10,7 @@ use lockstep_dataset::Mixture;
 use lockstep_models::fact::FactConfig;
 use serde_json::Value;
 
+use super::wandb::VARIABLES;
 use super::{Config, by_key};
 use crate::error::require;
 use crate::{Error, Result};
@@ -22,6 +23,8 @@ const PRESETS: [(&str, &str); 4] = [
 ];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_EXTENDS: usize = 16;
+/// They take any number of values, which may also be written with commas between them.
+const LISTS: [&str; 2] = ["data.exclude", "wandb.tags"];
 
 /// A config as it was given. Later layers override earlier ones.
 pub struct ConfigSource {
@@ -52,6 +55,31 @@ impl ConfigSource {
             }
             layers.push(layer);
         }
+        Self::of_layers(layers, settings)
+    }
+
+    /// The config of the run at `url`, but for its place in Weights & Biases.
+    pub(crate) fn of_run(url: &str, config: &Config, settings: &[String]) -> Result<Self> {
+        let (mut values, defaults) = (config.by_key(), Self::of_layers(Vec::new(), &[])?.resolve()?.by_key());
+        // A run that is older than a key has 0 there, which the key may not allow.
+        let is_unset = |key: &str, value: &Value| *value == 0 && super::check::minimum(key) > 0.0;
+        values.retain(|key, value| !key.starts_with("wandb.") && !is_unset(key, value) && defaults[key] != *value);
+        Self::of_layers(vec![Layer { origin: format!("the config of {url}"), values }], settings)
+    }
+
+    /// With the `WANDB_*` variables, for the keys that nothing else sets.
+    pub fn with_variables(mut self) -> Self {
+        for (key, variable) in VARIABLES {
+            if let Some(text) = std::env::var(variable).ok().filter(|text| !text.trim().is_empty()) {
+                let values = [(key.into(), for_key(key, text.into()))].into();
+                self.layers.insert(1, Layer { origin: variable.into(), values });
+            }
+        }
+        self
+    }
+
+    /// The first of `layers` overrides the others.
+    fn of_layers(mut layers: Vec<Layer>, settings: &[String]) -> Result<Self> {
         layers.push(Layer::named(PRESETS[0].0, Path::new(""))?);
         layers.reverse();
         for setting in settings {
@@ -70,7 +98,10 @@ impl ConfigSource {
     /// A TOML file that means the same, and depends on no other file.
     pub fn flattened(&self) -> String {
         let values: BTreeMap<_, _> = self.layers.iter().flat_map(|layer| &layer.values).collect();
-        values.into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
+        // Beyond ASCII, some characters would end a line of a job file.
+        let escape = |c: char| if c < '\x7f' { c.into() } else { format!("\\U{:08x}", c as u32) };
+        let text: String = values.into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+        text.chars().map(escape).collect()
     }
 
     /// The config for training on a dataset or a mixture, whose sensors and encoders set the model's keys that the
@@ -151,17 +182,41 @@ impl Layer {
             return Err(Error::BadInput(format!("{origin}: write it as KEY=VALUE, such as optimizer.lr=1e-4")));
         };
         let typed = Figment::from(Toml::string(&format!("value = {text}"))).find_value("value");
-        let value = typed.unwrap_or_else(|_| text.trim().into());
+        let typed = typed.ok().filter(|_| !is_text(key.trim()) || text.trim().starts_with(['"', '\'', '[']));
+        let value = typed.unwrap_or_else(|| text.trim().into());
         Layer::parse(origin, Figment::from(Serialized::default(key.trim(), value)))
     }
 
     fn parse(origin: String, figment: Figment) -> Result<Layer> {
         let table = figment.extract().map_err(|error| Error::BadInput(format!("{origin}: {}", error.kind)))?;
-        let values: BTreeMap<_, _> = by_key(table).into_iter().map(|(key, value)| (key, as_meant(value))).collect();
+        let meant = |(key, value): (String, Value)| (key.clone(), for_key(&key, value));
+        let values: BTreeMap<_, _> = by_key(table).into_iter().map(meant).collect();
         if let Some((key, _)) = values.iter().find(|(_, value)| value.is_null()) {
             return Err(Error::BadInput(format!("{origin}: `{key}` needs a value, and a number must be finite")));
         }
         Ok(Layer { origin, values })
+    }
+}
+
+fn is_text(key: &str) -> bool {
+    key.starts_with("wandb.") || key == "logging.prometheus"
+}
+
+fn for_key(key: &str, value: Value) -> Value {
+    let one = |value: Value| match value {
+        _ if !is_text(key) => as_meant(value),
+        Value::String(text) => text.trim().into(),
+        Value::Number(_) | Value::Bool(_) => value.to_string().into(),
+        _ => value,
+    };
+    match value {
+        _ if !LISTS.contains(&key) => one(value),
+        Value::Array(items) => items.into_iter().map(one).collect(),
+        Value::String(text) => {
+            let items = text.trim().trim_start_matches('[').trim_end_matches(']').split(',').map(str::trim);
+            items.filter(|item| !item.is_empty()).map(|item| one(item.into())).collect()
+        }
+        _ => vec![one(value)].into(),
     }
 }
 

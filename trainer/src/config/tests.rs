@@ -121,3 +121,24 @@ fn only_keys_that_mark_the_weights_count_as_changes() {
     let changes = config("fact_base", &["batch.micro=2", "steps=5"]).unwrap().changes_since(&base);
     assert_eq!(changes, ["batch.micro was 4 and is now 2", "steps was 100000 and is now 5"]);
 }
+
+#[test]
+fn lists_and_names_mean_what_was_typed() {
+    let excluded = |text: &str| {
+        let entries = config("fact_base", &[&format!("data.exclude={text}")]).unwrap().data.exclude;
+        entries.iter().map(Excluded::to_string).collect::<Vec<_>>().join(" ")
+    };
+    for text in [r#"[17, "2:3@40"]"#, "17,2:3@40", "[17, 2:3@40]", r#"["1:17", " 2 : 3 @ 40 "]"#] {
+        assert_eq!(excluded(text), "17 2:3@40", "{text}");
+    }
+    assert_eq!([excluded("17"), excluded("[]"), excluded("")], ["17", "", ""]);
+    assert_refused(config("fact_base", &["data.exclude=[-1]"]), &["`data.exclude`", "-1 is not an episode"]);
+    assert_refused(config("fact_base", &["data.exclude=7,7@3"]), &["episode 7 twice"]);
+
+    let settings = ["wandb.project=007", "wandb.name=1e5", "wandb.notes=a\u{2028}b \"c\"\nd", "wandb.tags=x, 2"].map(String::from);
+    let source = ConfigSource::read("fact_base", &settings).unwrap();
+    let WandbConfig { project, name, tags, .. } = source.resolve().unwrap().wandb;
+    assert_eq!((&*project, &*name, tags), ("007", "1e5", vec!["x".into(), "2".into()]));
+    assert!(source.flattened().is_ascii());
+    assert_eq!(from_files(&[("flat.toml", source.flattened().as_bytes())]).unwrap(), source.resolve().unwrap());
+}

@@ -64,6 +64,12 @@ impl FactFamily {
         }
     }
 
+    pub(super) fn on_device(&self, batch: &MicroBatch, device: &Device) -> Batch {
+        let bundle = self.bundle(batch);
+        let length = bundle.len();
+        self.batch(&tensor(bundle, [length], device), batch.samples.len())
+    }
+
     pub(super) fn observation(&self, samples: &[Sample], device: &Device) -> Observation {
         let mut bundle = Bundle::default();
         self.bundle_observation(samples, &mut bundle);

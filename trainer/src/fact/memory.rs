@@ -22,8 +22,9 @@ pub fn peak_bytes(config: &Config, ranks: usize) -> u64 {
     let gradients = 2 + config.batch.micro_batches().div_ceil(ranks).ilog2() as usize;
     // Old and new weights exist together during an update, and a graph has weights and gradients of its own.
     let copies = 2 + gradients + if config.cuda.graphs && config.may_use_gpu() { 2 } else { 0 };
-    // Adam's two moments are divided among the ranks.
-    let state = parameters * (F32 * copies + compute) + 2 * F32 * parameters / ranks;
+    // Adam's two moments and the average are divided among the ranks.
+    let divided = 2 + usize::from(config.optimizer.ema_decay > 0.0);
+    let state = parameters * (F32 * copies + compute) + divided * F32 * parameters / ranks;
 
     let coarse_tokens = model.blocks * (model.latent[1] * model.latent[2] / 4 + 1 + 2 * model.horizon);
     let force_tokens = model.blocks * (model.horizon + 2 * model.fingers);

@@ -2,9 +2,11 @@
 
 mod batch;
 mod fit;
+mod joints;
 mod memory;
 mod open_loop;
 mod score;
+mod scores;
 
 use std::ops::Range;
 
@@ -15,7 +17,8 @@ use lockstep_models::{GradientSink, Parameter, Stage, Weights};
 
 pub use fit::{check_fits, implied_by};
 pub use memory::{parameter_count, peak_bytes};
-pub use score::{Score, ScoreOptions, Scores, score_run};
+pub use score::{ScoreOptions, score_run};
+pub use scores::{Score, Scores};
 
 use crate::family::{Family, Group, MicroBatch};
 use crate::video::Clip;
@@ -42,8 +45,8 @@ impl Family for FactFamily {
     }
 
     fn loss_keys(&self) -> Vec<String> {
-        let terms = LOSS_TERMS[1..].iter().map(|term| format!("train/loss_{term}"));
-        std::iter::once("train/loss".into()).chain(terms).collect()
+        let terms = LOSS_TERMS[1..].iter().map(|term| format!("loss_{term}"));
+        std::iter::once("loss".into()).chain(terms).collect()
     }
 
     fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig {
@@ -68,6 +71,15 @@ impl Family for FactFamily {
         let (batch, scale) = (self.batch(inputs, self.config.batch.micro), 1.0 / self.config.batch.global as f64);
         let losses = self.model.stage_backward(stage, weights, &batch, scale, sink);
         Report { losses: losses.terms, counts: losses.usage }
+    }
+
+    fn backward_alone(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Tensor<2> {
+        let scale = 1.0 / self.config.batch.global as f64;
+        self.model.backward(weights, &self.on_device(&batch, &weights.device()), scale, sink).terms
+    }
+
+    fn losses(&self, weights: &Weights, batch: MicroBatch) -> Tensor<2> {
+        self.model.losses(weights, &self.on_device(&batch, &weights.device()))
     }
 
     fn maintain(&self, step: u64, usage: &mut [u64], replica: &mut Replica) {

@@ -55,23 +55,35 @@ impl FactFamily {
 
     /// Mean squared errors over the robot's real columns, after `adjust` has had each predicted value.
     pub(super) fn errors(&self, forecast: &Forecast, adjust: fn(f32) -> f32) -> Vec<(&'static str, f64)> {
-        let width = self.config.model.width;
-        let error = |predicted: &[f32], truth: &[f32], columns: usize| {
-            let real = predicted.iter().zip(truth).enumerate().filter(|(index, _)| index % width < columns);
-            let sum: f64 = real.map(|(_, (&predicted, truth))| f64::from(adjust(predicted) - truth).powi(2)).sum();
-            sum / (truth.len() / width * columns) as f64
-        };
-        let of_actions = |predicted: &Vec<f32>| error(predicted, &forecast.actions, forecast.action_columns);
-        let of_states = error(&forecast.predicted_states, &forecast.future_states, forecast.state_columns);
-        let mut errors = vec![
-            ("eval/openloop_cascade_mse", of_actions(&forecast.cascade)),
-            ("eval/openloop_coarse_only_mse", of_actions(&forecast.coarse_only)),
-            ("eval/openloop_coarse_to_zero_mse", of_actions(&forecast.coarse_to_zero)),
-            ("eval/future_state_mse", of_states),
-            ("eval/baseline_mean_mse", of_actions(&forecast.mean_baseline)),
-        ];
-        errors.extend(forecast.repeat_baseline.iter().map(|repeat| ("eval/baseline_repeat_mse", of_actions(repeat))));
+        let [actions, states] = [forecast.action_columns, forecast.state_columns].map(|real| Vec::from_iter(0..real));
+        let of_states = self.error(&forecast.predicted_states, &forecast.future_states, &states, adjust);
+        let mut errors = self.action_errors(forecast, &actions, adjust);
+        errors.insert(3, ("eval/future_state_mse", of_states));
         errors
+    }
+
+    pub(super) fn action_errors(
+        &self,
+        forecast: &Forecast,
+        columns: &[usize],
+        adjust: fn(f32) -> f32,
+    ) -> Vec<(&'static str, f64)> {
+        let predictions = [
+            ("eval/openloop_cascade_mse", Some(&forecast.cascade)),
+            ("eval/openloop_coarse_only_mse", Some(&forecast.coarse_only)),
+            ("eval/openloop_coarse_to_zero_mse", Some(&forecast.coarse_to_zero)),
+            ("eval/baseline_mean_mse", Some(&forecast.mean_baseline)),
+            ("eval/baseline_repeat_mse", forecast.repeat_baseline.as_ref()),
+        ];
+        let error = |predicted: &Vec<f32>| self.error(predicted, &forecast.actions, columns, adjust);
+        predictions.into_iter().filter_map(|(key, predicted)| Some((key, error(predicted?)))).collect()
+    }
+
+    fn error(&self, predicted: &[f32], truth: &[f32], columns: &[usize], adjust: fn(f32) -> f32) -> f64 {
+        let rows = (0..truth.len()).step_by(self.config.model.width);
+        let cells = rows.clone().flat_map(|row| columns.iter().map(move |column| row + column));
+        let sum: f64 = cells.map(|cell| f64::from(adjust(predicted[cell]) - truth[cell]).powi(2)).sum();
+        sum / (rows.len() * columns.len()) as f64
     }
 
     pub(super) fn consecutive_chunks(&self, weights: &Weights, episode: &HeldOutEpisode) -> (Metrics, Clip, usize) {

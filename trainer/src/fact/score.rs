@@ -1,44 +1,27 @@
 //! A checkpoint's open-loop errors over all held-out episodes.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use lockstep_dataset::{Dataset, HORIZON, Progress, Random, Sample};
 use lockstep_models::Weights;
-use serde::Serialize;
 
-use super::FactFamily;
+use super::scores::Sums;
+use super::{FactFamily, Scores, joints};
 use crate::checkpoint::read_weights;
 use crate::error::require;
-use crate::{Error, Hardware, Metrics, Result, Run};
+use crate::replica::Part;
+use crate::{Choice, Error, Hardware, Result, Run};
 
 const CHUNKS_AT_ONCE: usize = 16;
 
 pub struct ScoreOptions {
-    /// By default the newest checkpoint.
-    pub step: Option<u64>,
+    pub checkpoint: Choice,
+    /// Scores the weights themselves, although the checkpoint has a moving average of them.
+    pub raw_weights: bool,
     /// Those of the run's datasets to score on, wherever they are now. Empty for all.
     pub data: Vec<String>,
     /// Gives each chunk the touch of a random frame of its episode, to show what the policy gets from touch.
     pub shuffle_touch: bool,
-}
-
-#[derive(Serialize)]
-pub struct Scores {
-    pub step: u64,
-    #[serde(flatten)]
-    pub all: Score,
-    /// By URL, if there are several.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub datasets: BTreeMap<String, Score>,
-}
-
-#[derive(Serialize)]
-pub struct Score {
-    pub episodes: usize,
-    pub chunks: usize,
-    #[serde(flatten)]
-    pub errors: Metrics,
 }
 
 /// Scores every chunk that fits in its episode. Predictions are clipped to the targets' range of -1 to 1.
@@ -46,11 +29,7 @@ pub struct Score {
 pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Result<Scores> {
     let (config, url, datasets) = (&run.description.config, run.store.url(""), datasets(run, &options.data)?);
     require!(config.model.use_force || !options.shuffle_touch, "{url} uses no touch; leave out --shuffle-touch");
-    let Some(checkpoint) = run.checkpoint(options.step)? else {
-        let which = options.step.map_or("yet".into(), |step| format!("of step {step}; look in its checkpoints folder"));
-        return Err(Error::BadInput(format!("{url} has no checkpoint {which}")));
-    };
-
+    let checkpoint = run.chosen(options.checkpoint)?;
     if let Some(dataset) = datasets.iter().find(|dataset| !checkpoint.knows(dataset)) {
         let (step, data) = (checkpoint.step(), dataset.url());
         return Err(Error::BadInput(format!(
@@ -66,7 +45,9 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
     }
     let parameters = family.model.parameters();
     checkpoint.check_fits(parameters, &url)?;
-    let mut stored = read_weights(&run.store, &checkpoint, &device)?;
+    let averaged = checkpoint.has(Part::Average) && !options.raw_weights;
+    let mut stored =
+        read_weights(&run.store, &checkpoint, if averaged { Part::Average } else { Part::Weights }, &device)?;
     let masters = parameters.iter().filter_map(|parameter| stored.remove(&parameter.name)).collect();
     let weights = Weights::new(parameters, masters, config.precision.compute_type());
 
@@ -84,7 +65,7 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
         each.extend((datasets.len() > 1).then(|| (dataset.url(), sums.mean())));
     }
     require!(all.chunks > 0, "no held-out episode of {url}'s data has the {HORIZON} frames of one chunk");
-    Ok(Scores { step: checkpoint.progress.step, all: all.mean(), datasets: each })
+    Ok(Scores { step: checkpoint.progress.step, averaged, all: all.mean(), datasets: each })
 }
 
 /// Those that hold out episodes, each as it was when the run took it.
@@ -118,54 +99,22 @@ impl FactFamily {
             },
             None => episode.sample(*start),
         };
-        let mut sums = Sums { episodes: 1, ..Sums::default() };
-        for starts in Vec::from_iter(0..(episode.frames() + 1).saturating_sub(HORIZON)).chunks(CHUNKS_AT_ONCE) {
+        let (mut sums, groups) = (Sums::default(), joints::groups(dataset.robot()));
+        let starts = Vec::from_iter(0..(episode.frames() + 1).saturating_sub(HORIZON));
+        let by_task = starts.chunk_by(|&a, &b| episode.task_at(a) == episode.task_at(b));
+        for starts in by_task.flat_map(|starts| starts.chunks(CHUNKS_AT_ONCE)) {
             let forecast = self.forecast(weights, &episode, &starts.iter().map(&mut sample).collect::<Vec<_>>());
             Hardware::check_launches()?;
-            let (errors, chunks) = (self.errors(&forecast, |value| value.clamp(-1.0, 1.0)), starts.len());
-            let errors = errors.into_iter().map(|(key, error)| (key, error * chunks as f64)).collect();
-            sums.add(&Sums { episodes: 0, chunks, errors });
+            let clip = |value: f32| value.clamp(-1.0, 1.0);
+            let (errors, of) = (self.errors(&forecast, clip), |errors| Sums::of(errors, starts.len()));
+            let mut part = of(errors.clone());
+            part.tasks.insert(episode.task_at(starts[0]).into(), of(errors));
+            for (name, columns) in &groups {
+                part.joints.insert(name.clone(), of(self.action_errors(&forecast, columns, clip)));
+            }
+            sums.add(&part);
         }
+        sums.count_episode();
         Ok(sums)
-    }
-}
-
-#[derive(Default)]
-struct Sums {
-    episodes: usize,
-    chunks: usize,
-    errors: Vec<(&'static str, f64)>,
-}
-
-impl Sums {
-    /// The last error, that of repeating the state, goes unless every robot has it.
-    fn add(&mut self, other: &Sums) {
-        if self.chunks == 0 {
-            self.errors.clone_from(&other.errors);
-        } else if other.chunks > 0 {
-            self.errors = self.errors.iter().zip(&other.errors).map(|(own, other)| (own.0, own.1 + other.1)).collect();
-        }
-        (self.episodes, self.chunks) = (self.episodes + other.episodes, self.chunks + other.chunks);
-    }
-
-    fn mean(&self) -> Score {
-        let errors = self.errors.iter().map(|&(key, sum)| (key.into(), (sum / self.chunks as f64).into())).collect();
-        Score { episodes: self.episodes, chunks: self.chunks, errors }
-    }
-}
-
-impl fmt::Display for Scores {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "step {}, {}", self.step, self.all)?;
-        self.datasets.iter().try_for_each(|(url, score)| write!(f, "\n\n{url}, {score}"))
-    }
-}
-
-impl fmt::Display for Score {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "on {} chunks of {} held-out episodes", self.chunks, self.episodes)?;
-        self.errors
-            .iter()
-            .try_for_each(|(key, error)| write!(f, "\n{key:<34} {:.6}", error.as_f64().unwrap_or(f64::NAN)))
     }
 }

@@ -7,6 +7,7 @@ mod link;
 mod packer;
 mod tally;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
@@ -15,34 +16,30 @@ use lockstep_models::{Parameter, Weights, tensor, values};
 use serde::{Deserialize, Serialize};
 
 pub use gradients::Gradients;
-pub use layout::{Layout, cut};
-pub use link::{Flat, Link, Pending};
-pub use tally::{Report, Totals};
 #[cfg(feature = "cuda")]
-pub use {layout::CHUNK, layout::by_chunk, packer::Packer};
+pub use layout::CHUNK;
+pub use layout::{Layout, by_chunk, cut};
+pub use link::{Flat, Link, Pending};
+pub use packer::Packer;
+pub use tally::{Report, Totals};
 
 use crate::stopwatch::{Phase, Stopwatch};
 use crate::{Hardware, OptimizerConfig, Result};
-use adamw::{Slice, adam_step};
+use adamw::{Slice, adam_step, average_pull};
 
-/// One of the three numbers that are kept for each element of a parameter.
+/// One of the numbers that are kept for each element of a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
     Weights,
     AdamM,
     AdamV,
+    Average,
 }
 
 impl Part {
-    pub const ALL: [Part; 3] = [Part::Weights, Part::AdamM, Part::AdamV];
-
     pub fn name(self) -> &'static str {
-        ["weights", "adam_m", "adam_v"][self as usize]
-    }
-
-    pub(crate) fn moment(self) -> Option<usize> {
-        (self as usize).checked_sub(1)
+        ["weights", "adam_m", "adam_v", "average"][self as usize]
     }
 }
 
@@ -52,6 +49,8 @@ pub struct Replica {
     pub(crate) device: Device,
     /// Steps that were not skipped.
     pub(crate) updates: u64,
+    /// Must be set before the weights are.
+    pub(crate) keeps_average: bool,
     pub(crate) stopwatch: Stopwatch,
     /// Whole buckets of f32 weights.
     pub(crate) masters: Vec<Tensor<1>>,
@@ -76,6 +75,7 @@ impl Replica {
             link,
             device: device.clone(),
             updates: 0,
+            keeps_average: false,
             stopwatch: Stopwatch::new(device),
             masters,
             slices,
@@ -92,14 +92,37 @@ impl Replica {
     pub(crate) fn set(&mut self, part: Part, mut values: impl FnMut(&Parameter) -> Tensor<1>) {
         for (index, bucket) in self.layout.buckets.iter().enumerate() {
             let whole = self.layout.pack(bucket, &self.device, |member| Some(values(&self.layout.parameters[member])));
-            match (part.moment(), &mut self.slices[index]) {
-                (None, _) => self.masters[index] = whole,
-                (Some(moment), Some(slice)) => {
-                    slice.moments[moment] = cut(&whole, bucket.slices(self.link.ranks).swap_remove(self.link.rank));
-                }
-                (Some(_), None) => {}
+            let own = || cut(&whole, bucket.slices(self.link.ranks).swap_remove(self.link.rank));
+            match (part, &mut self.slices[index]) {
+                (Part::AdamM, Some(slice)) => slice.moments[0] = own(),
+                (Part::AdamV, Some(slice)) => slice.moments[1] = own(),
+                // The average begins at the weights.
+                (Part::Weights | Part::Average, Some(slice)) => slice.average = self.keeps_average.then(own),
+                (_, None) => {}
+            }
+            if part == Part::Weights {
+                self.masters[index] = whole;
             }
         }
+    }
+
+    /// Those that it keeps, in the order in which they must be set.
+    pub(crate) fn parts(&self) -> Vec<Part> {
+        [Part::Weights, Part::AdamM, Part::AdamV]
+            .into_iter()
+            .chain(self.keeps_average.then_some(Part::Average))
+            .collect()
+    }
+
+    /// Goes on from `other`, which is of the same model. All ranks must call this together.
+    pub(crate) fn take_over(&mut self, other: &Replica) -> Result<()> {
+        for part in self.parts().into_iter().filter(|part| other.parts().contains(part)) {
+            let (whole, names) = (other.whole(part)?, other.layout.parameters.iter().map(|parameter| &parameter.name));
+            let places: HashMap<_, _> = names.zip(0..).collect();
+            self.set(part, |parameter| other.layout.values_of(places[&parameter.name], &whole));
+        }
+        self.updates = other.updates;
+        Ok(())
     }
 
     /// A parameter's f32 weights, flat.
@@ -112,6 +135,22 @@ impl Replica {
         self.layout.weights(&self.masters, compute)
     }
 
+    /// As [`Replica::weights`], but the average if there is one. All ranks must ask together.
+    pub(crate) fn weights_to_evaluate(&self, compute: DType) -> Result<Weights> {
+        Ok(self.layout.weights(&self.whole(if self.keeps_average { Part::Average } else { Part::Weights })?, compute))
+    }
+
+    fn whole(&self, part: Part) -> Result<Vec<Tensor<1>>> {
+        if part == Part::Weights {
+            return Ok(self.masters.clone());
+        }
+        (0..self.masters.len()).map(|bucket| self.gather(bucket, self.own(part, bucket)).wait()).collect()
+    }
+
+    fn own(&self, part: Part, bucket: usize) -> Option<Tensor<1>> {
+        self.slices[bucket].as_ref()?.part(part)
+    }
+
     /// Changes one parameter on the host. Every rank must make the same change.
     pub(crate) fn edit(&mut self, parameter: usize, change: impl FnOnce(&mut [f32])) {
         let ((bucket, range), mut edited) = (self.layout.place(parameter), values(self.master(parameter)));
@@ -120,10 +159,9 @@ impl Replica {
         self.masters[bucket] = self.masters[bucket].clone().slice_assign([range], edited);
     }
 
-    /// One moment of a whole bucket, on rank `to` alone. All ranks must ask together.
-    pub(crate) fn gather_moment(&self, moment: usize, bucket: usize, to: usize) -> Pending<Option<Tensor<1>>> {
-        let mine = self.slices[bucket].as_ref().map(|slice| slice.moments[moment].clone());
-        self.link.gather(mine, self.lengths(bucket), to)
+    /// A whole bucket of a part that the ranks divide, on rank `to` alone. All ranks must ask together.
+    pub(crate) fn gather_part(&self, part: Part, bucket: usize, to: usize) -> Pending<Option<Tensor<1>>> {
+        self.link.gather(self.own(part, bucket), self.lengths(bucket), to)
     }
 
     /// Runs `backward` on this rank's share of the micro-batches, by their index, and sums the gradients of all ranks.
@@ -151,13 +189,13 @@ impl Replica {
             return Ok(false);
         }
         self.updates += 1;
-        let step = adam_step(config, lr, self.updates, grad_norm);
+        let (step, pull) = (adam_step(config, lr, self.updates, grad_norm), average_pull(config, self.updates));
         let mut gathers = Vec::new();
         for (bucket, (master, gradient)) in std::mem::take(&mut self.masters).into_iter().zip(gradient).enumerate() {
             let own = self.layout.buckets[bucket].slices(self.link.ranks).swap_remove(self.link.rank);
             let inputs = self.slices[bucket].take().zip(gradient);
             let (slice, weights) = inputs
-                .map(|(slice, gradient)| slice.update(master.narrow(0, own.start, own.len()), gradient, step))
+                .map(|(slice, gradient)| slice.update(master.narrow(0, own.start, own.len()), gradient, step, pull))
                 .unzip();
             self.slices[bucket] = slice;
             gathers.push(self.gather(bucket, weights));

@@ -5,8 +5,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use lockstep_dataset::Store;
 use serde::{Deserialize, Serialize};
 
-use super::{Rendezvous, format};
-use crate::Result;
+use super::lease::TERM;
+use super::ledger::Timing;
+use super::{Program, Rendezvous, Run, format};
+use crate::{Job, Result};
 
 const FOLDER: &str = "attempts";
 
@@ -37,6 +39,19 @@ pub struct Attempt {
     pub run: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rendezvous: Option<Rendezvous>,
+    /// The step after which it was to stop. Older runs lack this and what follows.
+    #[serde(default)]
+    pub last_step: u64,
+    /// The step of the checkpoint that its ranks began from, once they have.
+    #[serde(default)]
+    pub resumed_from: Option<u64>,
+    /// At `step`.
+    #[serde(default)]
+    pub loss: Option<f64>,
+    #[serde(default)]
+    pub timing: Option<Timing>,
+    #[serde(default)]
+    pub program: Option<Program>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -63,7 +78,66 @@ pub fn newest(store: &Store) -> Result<u64> {
     Ok(store.list(FOLDER)?.iter().filter_map(|object| number(&object.key)).max().unwrap_or(0))
 }
 
+impl Run {
+    /// Oldest first. One whose file is damaged is `None`.
+    pub(crate) fn attempts(&self) -> Result<Vec<Option<Attempt>>> {
+        (1..=newest(&self.store)?).map(|number| Attempt::read(&self.store, number)).collect()
+    }
+
+    pub(crate) fn last_attempt(&self) -> Result<Option<Attempt>> {
+        Attempt::read(&self.store, newest(&self.store)?)
+    }
+
+    pub fn state(&self) -> Result<State> {
+        Ok(self.last_attempt()?.map_or(State::Dead, |attempt| attempt.state_now(&self.url())))
+    }
+}
+
 impl Attempt {
+    pub fn new(job: &Job, rendezvous: Option<Rendezvous>) -> Attempt {
+        Attempt {
+            state: State::Running,
+            cause: None,
+            step: 0,
+            ranks: job.ranks(),
+            process: Process::current(),
+            heartbeat: now(),
+            run: job.run.clone(),
+            rendezvous,
+            last_step: job.last_step,
+            resumed_from: None,
+            loss: None,
+            timing: None,
+            program: Some(Program::current(job.hardware)),
+        }
+    }
+
+    /// The same job's next one, as it begins now.
+    pub fn successor(&self) -> Attempt {
+        Attempt { heartbeat: now(), resumed_from: None, timing: Some(Timing::from(now())), ..self.clone() }
+    }
+
+    /// For the newest attempt of `run`.
+    pub fn state_now(&self, run: &str) -> State {
+        let alive = || self.is_alive(run).unwrap_or(now() - self.heartbeat < TERM.as_secs_f64());
+        if self.state == State::Running && !alive() { State::Dead } else { self.state }
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        self.state == State::Stopped && self.step < self.last_step
+    }
+
+    /// For one that another has followed.
+    pub fn why_it_ended(&self) -> String {
+        self.cause.clone().unwrap_or_else(|| match self.state {
+            State::Running | State::Dead => format!("the job on {} died without a word", self.process.host),
+            State::Stopped if self.was_interrupted() => "stopped by a signal".into(),
+            State::Stopped => "stopped by --stop-at".into(),
+            State::Finished => "it had finished".into(),
+            State::Failed => "it had failed".into(),
+        })
+    }
+
     /// Whether its process still writes `run`, or `None` if only its heartbeat can tell.
     pub fn is_alive(&self, run: &str) -> Option<bool> {
         self.process.is_alive().filter(|&alive| !alive || self.run == run)

@@ -36,7 +36,7 @@ impl Plan<'_> {
     fn write(&self) -> Result<String> {
         self.store.check_writable(&format!("check-{}", &Secret::generate()[..16]))?;
         let run = &self.job.run;
-        if Run::open(run).and_then(|run| run.status()).is_ok_and(|status| status.state == State::Running) {
+        if Run::open(run).and_then(|run| run.state()).is_ok_and(|state| state == State::Running) {
             tracing::warn!("{run} is being written by another job; this one is refused unless that has ended by then");
         }
         Ok(match self.job.checkpoints.first() {

@@ -3,8 +3,8 @@
 use lockstep_dataset::{Dataset, Encoder, Mixture, Robot, Statistics, Store, TextEncoding};
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::error::require;
+use crate::{Error, Result};
 
 #[derive(Clone, Default)]
 pub struct Data {
@@ -91,6 +91,16 @@ impl DatasetIdentity {
         };
         let shares: Vec<f64> = identities.iter().map(|identity| identity.share).collect();
         Ok(Mixture::new(identities.iter().map(open).collect::<Result<_>>()?, Some(&shares))?)
+    }
+
+    /// The dataset as it was then: among `elsewhere` if it is there, or else where it was.
+    pub fn find(&self, elsewhere: &[String]) -> Result<Dataset> {
+        for url in elsewhere.iter().chain([&self.url]) {
+            if let Some(dataset) = Dataset::open(url)?.as_of(self.version, &self.fingerprint)? {
+                return Ok(dataset);
+            }
+        }
+        Err(Error::BadInput(format!("{} is no longer the dataset that the run had; give --data a copy", self.url)))
     }
 
     pub fn listed(identities: &[DatasetIdentity]) -> String {

@@ -1,10 +1,13 @@
 //! Metrics as JSON lines. A store cannot append, so an attempt writes its newest segment again as it grows.
 
+use std::ops::Range;
+
 use lockstep_dataset::Store;
 
 use crate::{Error, Metrics, Result};
 
 const FOLDER: &str = "metrics";
+/// A segment that has this many at a flush is not added to.
 const SEGMENT_STEPS: usize = 500;
 
 pub struct Journal {
@@ -20,47 +23,48 @@ impl Journal {
         Self { attempt, first_step, lines: Vec::new(), unsaved: true }
     }
 
-    pub fn append(&mut self, store: &Store, metrics: Metrics) -> Result<()> {
-        if self.lines.len() == SEGMENT_STEPS {
-            self.flush(store)?;
-            *self = Journal::new(self.attempt, self.first_step + SEGMENT_STEPS as u64);
-        }
+    pub fn append(&mut self, metrics: Metrics) {
         self.lines.push(format!("{}\n", serde_json::Value::Object(metrics)));
         self.unsaved = true;
-        Ok(())
     }
 
+    /// One write, however many steps there have been.
     pub fn flush(&mut self, store: &Store) -> Result<()> {
         if self.unsaved {
             let key = format!("{FOLDER}/{:06}-{:08}.jsonl", self.attempt, self.first_step);
             store.put(&key, self.lines.concat().into())?;
             self.unsaved = false;
         }
+        if self.lines.len() >= SEGMENT_STEPS {
+            self.first_step += std::mem::take(&mut self.lines).len() as u64;
+        }
         Ok(())
     }
 }
 
-pub fn read<E: From<Error>>(
-    store: &Store,
-    mut each: impl FnMut(Metrics) -> std::result::Result<(), E>,
-) -> std::result::Result<(), E> {
-    let first_step = |key: &str| key.strip_suffix(".jsonl")?.rsplit_once('-')?.1.parse::<u64>().ok();
+/// The steps from `first_step` on. One segment is in memory at a time.
+pub fn read(store: &Store, first_step: u64) -> Result<impl Iterator<Item = Result<Metrics>>> {
+    let begins = |key: &str| key.strip_suffix(".jsonl")?.rsplit_once('-')?.1.parse::<u64>().ok();
     // Keys sort by attempt and then by step. A segment counts up to where any later one begins.
     let (mut segments, mut end) = (Vec::new(), u64::MAX);
-    for object in store.list(FOLDER).map_err(Error::from)?.into_iter().rev() {
-        if let Some(first) = first_step(&object.key).filter(|&first| first < end) {
-            segments.push((object.key, (end - first) as usize));
+    for object in store.list(FOLDER)?.into_iter().rev() {
+        if let Some(first) = begins(&object.key).filter(|&first| first < end && first_step < end) {
+            segments.push((object.key, first_step.saturating_sub(first) as usize..(end - first) as usize));
             end = first;
         }
     }
-    for (key, steps) in segments.into_iter().rev() {
-        let bytes = store.get(&key).map_err(Error::from)?.unwrap_or_default();
-        for metrics in serde_json::Deserializer::from_slice(&bytes).into_iter().take(steps) {
-            let damaged = |error| format!("{} is damaged ({error}); delete it to read the rest", store.url(&key));
-            each(metrics.map_err(|error| Error::BadInput(damaged(error)))?)?;
-        }
-    }
-    Ok(())
+    Ok(segments.into_iter().rev().flat_map(move |(key, lines)| match read_segment(store, &key, lines) {
+        Ok(rows) => rows.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    }))
+}
+
+fn read_segment(store: &Store, key: &str, lines: Range<usize>) -> Result<Vec<Metrics>> {
+    let bytes = store.get(key)?.unwrap_or_default();
+    let damaged =
+        |error| Error::BadInput(format!("{} is damaged ({error}); delete it to read the rest", store.url(key)));
+    let wanted = bytes.split_inclusive(|&byte| byte == b'\n').take(lines.end).skip(lines.start);
+    wanted.map(|line| serde_json::from_slice(line).map_err(damaged)).collect()
 }
 
 #[cfg(test)]
@@ -75,16 +79,17 @@ mod tests {
             let mut journal = Journal::new(attempt, steps.start);
             for step in steps {
                 let line = [("step".into(), step.into()), ("attempt".into(), attempt.into())];
-                journal.append(&store, Metrics::from_iter(line)).unwrap();
+                journal.append(Metrics::from_iter(line));
+                if step % 300 == 0 {
+                    journal.flush(&store).unwrap();
+                }
             }
             journal.flush(&store).unwrap();
         }
-        let mut found = Vec::new();
-        let keep = |line: Metrics| -> Result<()> {
-            found.push((line["step"].as_u64().unwrap(), line["attempt"].as_u64().unwrap()));
-            Ok(())
-        };
-        read(&store, keep).unwrap();
-        assert_eq!(found, (1..=1000).map(|step| (step, if step <= 400 { 1 } else { 3 })).collect::<Vec<_>>());
+        for first in [1, 400, 401, 601, 1000, 1001] {
+            let found = read(&store, first).unwrap().map(Result::unwrap);
+            let found = found.map(|line| (line["step"].as_u64().unwrap(), line["attempt"].as_u64().unwrap()));
+            assert!(found.eq((first..=1000).map(|step| (step, if step <= 400 { 1 } else { 3 }))), "from {first}");
+        }
     }
 }

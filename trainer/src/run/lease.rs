@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use lockstep_dataset::Store;
 
 use super::attempt::{self, Attempt, Process, State};
-use super::{Rendezvous, format};
+use super::format;
 use crate::{Error, Result};
 
 /// How often a live attempt writes itself again.
@@ -23,21 +23,11 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn take(store: &Store, ranks: usize, rendezvous: Option<Rendezvous>) -> Result<Lease> {
+    pub fn take(store: &Store, template: Attempt) -> Result<Lease> {
         loop {
             let newest = attempt::newest(store)?;
             wait_until_over(store, newest)?;
-            let (process, heartbeat, rendezvous) = (Process::current(), attempt::now(), rendezvous.clone());
-            let attempt = Attempt {
-                state: State::Running,
-                cause: None,
-                step: 0,
-                ranks,
-                process,
-                heartbeat,
-                run: store.url(""),
-                rendezvous,
-            };
+            let attempt = template.successor();
             if store.create(&attempt::key(newest + 1), format::encode(&attempt))? {
                 return Ok(Lease { store: store.clone(), number: newest + 1, attempt });
             }
@@ -56,12 +46,13 @@ impl Lease {
 
     /// Ends this attempt and begins the next, with no moment between at which the run looks free.
     pub fn pass_on(&mut self, state: State, cause: String) -> Result<()> {
-        self.attempt.heartbeat = attempt::now();
-        if !self.store.create(&attempt::key(self.number + 1), format::encode(&self.attempt))? {
+        let next = self.attempt.successor();
+        if !self.store.create(&attempt::key(self.number + 1), format::encode(&next))? {
             return Err(self.taken_over());
         }
         self.number += 1;
-        let ended = Attempt { state, cause: Some(cause), ..self.attempt.clone() };
+        let heartbeat = next.heartbeat;
+        let ended = Attempt { state, cause: Some(cause), heartbeat, ..std::mem::replace(&mut self.attempt, next) };
         Ok(self.store.put(&attempt::key(self.number - 1), format::encode(&ended))?)
     }
 

@@ -1,78 +1,62 @@
 //! A run in its store. `docs/runs.md` describes the files.
 
 mod attempt;
+mod branch;
 mod check;
+mod choice;
 mod data;
+mod description;
 pub mod format;
+mod growing;
 mod journal;
 mod lease;
+mod ledger;
+mod logs;
 mod meeting;
 mod plan;
+mod program;
+mod start;
 mod status;
+mod tensorboard;
 mod writer;
 
-use lockstep_dataset::{Mixture, Store};
-use serde::{Deserialize, Serialize};
+use lockstep_dataset::Store;
 
 pub use attempt::State;
+pub(crate) use attempt::{Attempt, now};
+pub use branch::BranchPoint;
+pub use choice::Choice;
 pub use data::Data;
 pub(crate) use data::{DatasetIdentity, Units};
+pub(crate) use description::{Course, Description};
+pub(crate) use ledger::span;
+pub use logs::LogReader;
 pub use meeting::{Meeting, Rendezvous, Sighting};
 pub use plan::{Plan, Request};
+pub(crate) use program::Program;
 pub use status::Status;
 pub use writer::Writer;
 
-use crate::checkpoint::{self, Checkpoint};
-use crate::{Config, Error, Metrics, Result};
-
-const DESCRIPTION: &str = "config.json";
+use crate::{Error, Metrics, Result};
 
 /// A run that has been started, for reading.
+#[derive(Clone)]
 pub struct Run {
     pub(crate) store: Store,
     pub(crate) description: Description,
-}
-
-/// What determines the weights.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Description {
-    /// Of the program that began the run.
-    version: String,
-    dataset: DatasetIdentity,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    further_datasets: Vec<DatasetIdentity>,
-    pub config: Config,
-    /// Changes that the user accepted on the way.
-    changes: Vec<Change>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Change {
-    after_step: u64,
-    what: Vec<String>,
 }
 
 pub fn video_key(step: u64) -> String {
     format!("videos/step-{step:08}.mp4")
 }
 
-impl Description {
-    fn new(config: &Config, mixture: &Mixture) -> Self {
-        let mut further_datasets = DatasetIdentity::all_of(mixture);
-        let (version, dataset) = (env!("CARGO_PKG_VERSION").into(), further_datasets.remove(0));
-        Description { version, dataset, further_datasets, config: config.clone(), changes: Vec::new() }
-    }
+/// `None` if the key is absent, or its value is not finite.
+pub fn number(metrics: &Metrics, key: &str) -> Option<f64> {
+    metrics.get(key)?.as_f64()
+}
 
-    pub fn datasets(&self) -> Vec<DatasetIdentity> {
-        std::iter::once(&self.dataset).chain(&self.further_datasets).cloned().collect()
-    }
-
-    fn read(store: &Store) -> Result<Option<Self>> {
-        let (url, Some(bytes)) = (store.url(DESCRIPTION), store.get(DESCRIPTION)?) else { return Ok(None) };
-        let cure = "restore it from a copy, or choose another location for the run";
-        let unreadable = |error| Error::BadInput(format!("{url} does not describe a lockstep run ({error}); {cure}"));
-        format::decode(&bytes, &url)?.map(Some).map_err(unreadable)
-    }
+pub fn step_of(metrics: &Metrics) -> u64 {
+    number(metrics, "step").unwrap_or_default() as u64
 }
 
 impl Run {
@@ -82,12 +66,26 @@ impl Run {
         Ok(Run { description: Description::read(&store)?.ok_or_else(absent)?, store })
     }
 
+    pub fn url(&self) -> String {
+        self.store.url("")
+    }
+
+    /// The last part of its URL.
+    pub(crate) fn name(&self) -> String {
+        self.url().trim_end_matches('/').rsplit('/').next().unwrap_or_default().into()
+    }
+
     /// Calls `each` once for every step, in order. Where steps were redone, the last time counts.
     pub fn metrics<E: From<Error>>(
         &self,
-        each: impl FnMut(Metrics) -> std::result::Result<(), E>,
+        mut each: impl FnMut(Metrics) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        journal::read(&self.store, each)
+        self.rows(0)?.try_for_each(|metrics| each(metrics?))
+    }
+
+    /// The same, from a step on.
+    pub(crate) fn rows(&self, first_step: u64) -> Result<impl Iterator<Item = Result<Metrics>>> {
+        journal::read(&self.store, first_step)
     }
 
     /// Where the monitoring video of a step is, if there is one.
@@ -96,15 +94,9 @@ impl Run {
         Ok(self.store.get_range(&key, 0..0)?.map(|_| self.store.url(&key)))
     }
 
-    /// The checkpoint of a step, or the newest one whose manifest is whole.
-    pub(crate) fn checkpoint(&self, step: Option<u64>) -> Result<Option<Checkpoint>> {
-        let wanted = |&(number, committed): &(u64, bool)| committed && step.is_none_or(|step| step == number);
-        for (number, _) in checkpoint::steps(&self.store)?.into_iter().rev().filter(wanted) {
-            match Checkpoint::read(&self.store, number)? {
-                Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(problem) => tracing::warn!("passing over the damaged checkpoint of step {number}: {problem}"),
-            }
-        }
-        Ok(None)
+    /// The steps that have one, ascending.
+    pub(crate) fn videos(&self) -> Result<Vec<u64>> {
+        let step = |key: &str| key.strip_prefix("videos/step-")?.strip_suffix(".mp4")?.parse().ok();
+        Ok(self.store.list("videos")?.iter().filter_map(|object| step(&object.key)).collect())
     }
 }

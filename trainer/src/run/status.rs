@@ -1,13 +1,19 @@
 //! What `lockstep status` shows.
 
 use std::fmt;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use super::attempt::{self, Attempt};
-use super::lease::TERM;
-use super::{DatasetIdentity, Run, State};
+use super::description::Origin;
+use super::ledger::{Ledger, span};
+use super::{Attempt, DatasetIdentity, Run, State};
 use crate::Result;
+use crate::blame::shown;
+use crate::checkpoint::Shelf;
+
+/// The text has the newest this many restarts, and the JSON has all.
+const RESTARTS_SHOWN: usize = 10;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -18,41 +24,80 @@ pub struct Status {
     /// The last one recorded.
     pub step: u64,
     pub steps: u64,
+    pub loss: Option<f64>,
+    /// Of training, at the pace of the last start that took a step.
+    pub seconds_left: Option<f64>,
     pub checkpoint_step: Option<u64>,
     pub weights_digest: Option<String>,
+    pub best_step: Option<u64>,
+    pub best_loss: Option<f64>,
     /// Starts after the first.
     pub restarts: u64,
+    pub restart_causes: Vec<Restart>,
+    pub redone_steps: u64,
+    pub seconds: Ledger,
     pub ranks: Option<usize>,
     pub data: String,
+    pub origin: Option<Origin>,
+}
+
+#[derive(Serialize)]
+pub struct Restart {
+    /// The last that was recorded before it.
+    pub step: u64,
+    /// `None` if it did not get that far.
+    pub resumed_from: Option<u64>,
+    /// Of the last sign of life before it.
+    pub time: String,
+    pub cause: String,
 }
 
 impl Run {
     pub fn status(&self) -> Result<Status> {
-        let (attempts, checkpoint) = (attempt::newest(&self.store)?, self.checkpoint(None)?);
-        let attempt = Attempt::read(&self.store, attempts)?;
-        let checkpoint_step = checkpoint.as_ref().map(|checkpoint| checkpoint.progress.step);
+        let (all, steps) = (self.attempts()?, self.description.config.steps);
+        let (attempts, last): (Vec<&Attempt>, _) =
+            (all.iter().flatten().collect(), all.last().and_then(Option::as_ref));
+        let (checkpoint, best) = (self.newest(Shelf::Recent, |_| true)?, self.newest(Shelf::Best, |_| true)?);
+        let checkpoint_step = checkpoint.as_ref().map(|checkpoint| checkpoint.step());
+        let state = last.map_or(State::Dead, |attempt| attempt.state_now(&self.url()));
+        let step = last.map(|attempt| attempt.step).max(checkpoint_step).unwrap_or(0);
+        let goes_on_from = if state == State::Running { step } else { checkpoint_step.unwrap_or(0) };
+        let pace = attempts.iter().rev().find_map(|attempt| attempt.seconds_a_step());
+        let (seconds, redone_steps) = Ledger::of(&attempts);
         Ok(Status {
-            run: self.store.url(""),
-            state: attempt.as_ref().map_or(State::Dead, |attempt| state_now(attempt, &self.store.url(""))),
-            step: attempt.as_ref().map(|attempt| attempt.step).max(checkpoint_step).unwrap_or(0),
-            steps: self.description.config.steps,
+            run: self.url(),
+            state,
+            cause: last.and_then(|attempt| attempt.cause.clone()),
+            step,
+            steps,
+            loss: attempts.iter().rev().find_map(|attempt| attempt.loss),
+            seconds_left: pace.map(|pace| pace * steps.saturating_sub(goes_on_from) as f64),
             checkpoint_step,
             weights_digest: checkpoint.map(|checkpoint| checkpoint.weights_digest),
-            restarts: attempts.saturating_sub(1),
-            ranks: attempt.as_ref().map(|attempt| attempt.ranks),
-            cause: attempt.and_then(|attempt| attempt.cause),
+            best_step: best.as_ref().map(|best| best.step()),
+            best_loss: best.and_then(|best| best.progress.best_loss),
+            restarts: all.len().saturating_sub(1) as u64,
+            restart_causes: attempts.windows(2).map(|pair| Restart::between(pair[0], pair[1])).collect(),
+            redone_steps,
+            seconds,
+            ranks: last.map(|attempt| attempt.ranks),
             data: DatasetIdentity::listed(&self.description.datasets()),
+            origin: self.description.origin.clone(),
         })
     }
 }
 
-fn state_now(attempt: &Attempt, run: &str) -> State {
-    let alive = || attempt.is_alive(run).unwrap_or(attempt::now() - attempt.heartbeat < TERM.as_secs_f64());
-    if attempt.state == State::Running && !alive() { State::Dead } else { attempt.state }
+impl Restart {
+    fn between(ended: &Attempt, next: &Attempt) -> Restart {
+        let time = UNIX_EPOCH + Duration::from_secs(u64::from(ended.heartbeat as u32));
+        let time = humantime::format_rfc3339_seconds(time).to_string();
+        Restart { step: ended.step, resumed_from: next.resumed_from, time, cause: ended.why_it_ended() }
+    }
 }
 
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+impl Status {
+    /// Labels and texts, but for the restarts' causes and the ledger.
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let state = match self.state {
             State::Running => "running",
             State::Finished => "finished",
@@ -60,18 +105,44 @@ impl fmt::Display for Status {
             State::Failed => "failed",
             State::Dead => "dead; the same command resumes it",
         };
-        let lines = [
+        let origin = |Origin { run, step, changes, .. }: &Origin| {
+            format!("{run}@{step}{}", changes.iter().map(|change| format!("; {change}")).collect::<String>())
+        };
+        let redone =
+            if self.redone_steps > 0 { format!(", {} steps redone", self.redone_steps) } else { String::new() };
+        let facts = [
             ("run", Some(self.run.clone())),
             ("state", Some(state.into())),
             ("cause", self.cause.clone()),
             ("step", Some(format!("{} of {}", self.step, self.steps))),
+            ("loss", self.loss.map(|loss| shown(Some(loss)))),
+            ("time left", self.seconds_left.filter(|_| self.state != State::Finished).map(span)),
             ("checkpoint", Some(self.checkpoint_step.map_or("none".into(), |step| format!("step {step}")))),
             ("weights_digest", self.weights_digest.clone()),
-            ("restarts", Some(self.restarts.to_string())),
+            ("best", self.best_step.map(|step| format!("step {step}, validation loss {}", shown(self.best_loss)))),
             ("ranks", self.ranks.map(|ranks| ranks.to_string())),
             ("data", Some(self.data.clone())),
+            ("from", self.origin.as_ref().map(origin)),
+            ("restarts", Some(format!("{}{redone}", self.restarts))),
         ];
-        let lines = lines.into_iter().filter_map(|(label, text)| Some(format!("{label:<15} {}", text?)));
-        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
+        facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut lines: Vec<_> = self.facts().iter().map(|(label, text)| format!("{label:<15} {text}")).collect();
+        let restarts = self.restart_causes.iter().skip(self.restart_causes.len().saturating_sub(RESTARTS_SHOWN));
+        for Restart { step, time, cause, .. } in restarts {
+            lines.push(format!("  {time}  after step {step}: {}", cause.lines().next().unwrap_or_default()));
+        }
+        let total = self.seconds.total();
+        if total > 0.0 {
+            lines.push(format!("{:<15} {}", "wall time", span(total)));
+            let line =
+                |(name, seconds)| format!("  {name:<13} {:>12} {:>6.1} %", span(seconds), 100.0 * seconds / total);
+            lines.extend(self.seconds.entries().map(line));
+        }
+        f.write_str(&lines.join("\n"))
     }
 }

@@ -2,82 +2,95 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use lockstep_dataset::Store;
 
+use super::growing::Growing;
 use super::journal::Journal;
 use super::lease::{HEARTBEAT, Lease};
-use super::plan::{for_ranks, readable_checkpoints};
-use super::{DESCRIPTION, State, Units, meeting};
-use crate::checkpoint::{self, Checkpoint, MANIFEST};
+use super::start::{for_ranks, readable_checkpoints};
+use super::tensorboard::Board;
+use super::{Run, State, Units, description, format, logs, meeting, number};
+use crate::checkpoint::{Checkpoint, MANIFEST, Shelf};
 use crate::config::CheckpointConfig;
-use crate::{Job, Metrics, Result};
-
-/// The log is written again as it grows, so it is cut into files of about this size.
-const LOG_FILE_BYTES: usize = 256 << 10;
+use crate::{Metrics, Result};
 
 pub struct Writer {
+    run: Run,
     store: Store,
     lease: Lease,
-    retention: CheckpointConfig,
-    /// Until it is stored.
-    description: Option<Bytes>,
+    is_described: bool,
     units: Vec<Units>,
     journal: Option<Journal>,
-    log: Log,
+    board: Option<Board>,
+    log: Growing,
     last_beat: Instant,
 }
 
-#[derive(Default)]
-struct Log {
-    file: usize,
-    text: String,
-    unsaved: bool,
-}
-
 impl Writer {
-    pub(super) fn new(store: Store, mut lease: Lease, job: &Job, description: Bytes, units: Vec<Units>) -> Self {
-        lease.attempt.step = job.checkpoints.first().map_or(0, |checkpoint| checkpoint.progress.step);
+    /// `step` is that of the newest checkpoint.
+    pub(super) fn new(run: Run, mut lease: Lease, step: u64, units: Vec<Units>) -> Self {
+        lease.attempt.step = step;
         Self {
-            store,
+            store: run.store.clone(),
+            run,
+            log: logs::of_attempt(lease.number),
             lease,
-            retention: job.config.checkpoint,
-            description: Some(description),
+            is_described: false,
             units,
             journal: None,
-            log: Log::default(),
+            board: None,
             last_beat: Instant::now(),
         }
     }
 
+    /// With this job's config, even if that is not stored yet.
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// Starts of the run before this one.
+    pub fn restarts(&self) -> u64 {
+        self.lease.number - 1
+    }
+
     pub(super) fn describe(&mut self) -> Result<()> {
-        Ok(self.description.take().map_or(Ok(()), |description| self.store.put(DESCRIPTION, description))?)
+        if !std::mem::replace(&mut self.is_described, true) {
+            self.store.put(description::KEY, format::encode(&self.run.description))?;
+        }
+        Ok(())
     }
 
     /// The ranks are about to take the step after `step`.
     pub fn started(&mut self, step: u64, ranks: usize) -> Result<()> {
-        (self.lease.attempt.step, self.lease.attempt.ranks) = (step, ranks);
-        self.journal = Some(Journal::new(self.lease.number, step + 1));
+        let (attempt, number) = (&mut self.lease.attempt, self.lease.number);
+        (attempt.step, attempt.resumed_from, attempt.ranks) = (step, Some(step), ranks);
+        self.journal = Some(Journal::new(number, step + 1));
+        self.board = self.run.description.config.logging.tensorboard.then(|| Board::new(number, step + 1));
         self.beat()?;
         self.withdraw_checkpoints_after(step)
     }
 
-    pub fn stepped(&mut self, step: u64, metrics: Metrics) -> Result<()> {
-        self.lease.attempt.step = step;
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.append(&self.store, metrics))
+    /// Writes nothing: the next heartbeat does.
+    pub fn stepped(&mut self, step: u64, metrics: Metrics) {
+        let attempt = &mut self.lease.attempt;
+        (attempt.step, attempt.loss) = (step, number(&metrics, "train/loss"));
+        attempt.timing.iter_mut().for_each(|timing| timing.add_step(&metrics));
+        self.board.iter_mut().for_each(|board| board.append(step, &metrics));
+        if let Some(journal) = &mut self.journal {
+            journal.append(metrics);
+        }
     }
 
     /// Records how the ranks ended, and returns the checkpoints that the next ones may resume from.
     pub fn restart(&mut self, state: State, cause: String) -> Result<Vec<Checkpoint>> {
         self.flush()?;
         self.lease.pass_on(state, cause)?;
-        (self.journal, self.log) = (None, Log::default());
+        (self.journal, self.board, self.log) = (None, None, logs::of_attempt(self.lease.number));
         readable_checkpoints(&self.store).map(for_ranks)
     }
 
     pub fn log(&mut self, line: &str) {
-        self.log.text.extend([line, "\n"]);
-        self.log.unsaved = true;
+        self.log.add(format!("{line}\n").as_bytes());
     }
 
     /// Keeps the lease alive, and returns how soon it must be called again.
@@ -106,14 +119,11 @@ impl Writer {
 
     fn flush(&mut self) -> Result<()> {
         self.journal.iter_mut().try_for_each(|journal| journal.flush(&self.store))?;
-        if std::mem::take(&mut self.log.unsaved) {
-            let key = format!("logs/{:06}-{:04}.log", self.lease.number, self.log.file);
-            self.store.put(&key, self.log.text.clone().into())?;
-            if self.log.text.len() > LOG_FILE_BYTES {
-                self.log = Log { file: self.log.file + 1, ..Log::default() };
-            }
+        if let Some(Err(error)) = self.board.as_mut().map(|board| board.flush(&self.store)) {
+            tracing::warn!("TensorBoard's files end here, and training goes on: {error}");
+            self.board = None;
         }
-        Ok(())
+        self.log.flush(&self.store)
     }
 
     pub fn commit(&mut self, checkpoint: &Checkpoint) -> Result<()> {
@@ -121,34 +131,51 @@ impl Writer {
         self.beat()?;
         self.describe()?;
         Checkpoint { datasets: self.units.clone(), ..checkpoint.clone() }.commit(&self.store)?;
-        tracing::info!("saved step {}", checkpoint.progress.step);
-        if let Err(error) = self.delete_old_checkpoints(checkpoint.progress.step) {
+        let step = checkpoint.step();
+        let cleared = if checkpoint.is_best() {
+            tracing::info!("step {step} is the best so far");
+            self.delete_other_bests(step)
+        } else {
+            tracing::info!("saved step {step}");
+            self.delete_old_checkpoints(step)
+        };
+        if let Err(error) = cleared {
             tracing::warn!("old checkpoints stay for now: {error}");
         }
         Ok(())
     }
 
     fn delete_old_checkpoints(&self, newest: u64) -> Result<()> {
-        let mut kept = 0;
-        for (&step, &committed) in checkpoint::steps(&self.store)?.range(..=newest).rev() {
-            if committed && (kept < self.retention.keep_last || step.is_multiple_of(self.retention.keep_every)) {
+        let (CheckpointConfig { keep_last, keep_every, .. }, mut kept) = (self.run.description.config.checkpoint, 0);
+        for (&step, &committed) in Shelf::Recent.steps(&self.store)?.range(..=newest).rev() {
+            if committed && (kept < keep_last || step.is_multiple_of(keep_every)) {
                 kept += 1;
-                continue;
+            } else {
+                Shelf::Recent.delete(&self.store, step)?;
             }
-            // The manifest goes first, so that a kill here leaves nothing that looks whole.
-            self.store.delete(&checkpoint::key(step, MANIFEST))?;
-            self.store.delete_folder(checkpoint::key(step, "").trim_end_matches('/'))?;
+        }
+        Ok(())
+    }
+
+    fn delete_other_bests(&self, best: u64) -> Result<()> {
+        for (step, committed) in Shelf::Best.steps(&self.store)? {
+            if step < best {
+                Shelf::Best.delete(&self.store, step)?;
+            } else if step > best && committed {
+                // An earlier attempt got further. The ranks may be writing that folder again, so its files stay.
+                self.store.delete(&Shelf::Best.key(step, MANIFEST))?;
+            }
         }
         Ok(())
     }
 
     /// The ranks have passed these over as damaged, so they must not count as the newest, or among those kept.
     fn withdraw_checkpoints_after(&self, resumed: u64) -> Result<()> {
-        for (&step, _) in checkpoint::steps(&self.store)?.range(resumed + 1..).filter(|(_, committed)| **committed) {
-            if let Err(problem) = Checkpoint::read(&self.store, step)? {
+        for step in Shelf::Recent.committed(&self.store)?.into_iter().filter(|&step| step > resumed) {
+            if let Err(problem) = Checkpoint::read(&self.store, Shelf::Recent, step)? {
                 tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}");
             }
-            let manifest = checkpoint::key(step, MANIFEST);
+            let manifest = Shelf::Recent.key(step, MANIFEST);
             self.store.put(&format!("{manifest}.damaged"), self.store.get(&manifest)?.unwrap_or_default())?;
             self.store.delete(&manifest)?;
         }

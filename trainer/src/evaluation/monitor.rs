@@ -5,21 +5,19 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use lockstep_dataset::{HeldOutEpisode, Mixture, Store};
+use lockstep_dataset::{HeldOutEpisode, Store};
 use lockstep_models::Weights;
 
 use crate::family::Family;
 use crate::run::video_key;
 use crate::video::{self, Clip};
-use crate::{Config, Event, Metrics, Result, Supervisor};
+use crate::{Event, Metrics, Supervisor};
 
 /// If the store or the encoder falls further behind than this, the oldest videos are dropped.
 const MAX_WAITING: usize = 16;
 const AFTER_STOP: Duration = Duration::from_secs(10);
 
 pub struct Monitor {
-    every: u64,
-    steps: u64,
     episode: Arc<HeldOutEpisode>,
     shots: Sender<Shot>,
     filming: JoinHandle<()>,
@@ -32,18 +30,8 @@ struct Shot {
 }
 
 impl Monitor {
-    /// `None` if evaluation is off, or there is nothing to evaluate on.
-    pub fn new(
-        config: &Config,
-        mixture: &Mixture,
-        width: usize,
-        store: &Store,
-        supervisor: &Arc<dyn Supervisor>,
-    ) -> Result<Option<Self>> {
-        let every = config.eval.video_steps;
-        let first = mixture.datasets().iter().find_map(|dataset| Some((dataset, *dataset.held_out().first()?)));
-        let Some((dataset, id)) = first.filter(|_| every > 0) else { return Ok(None) };
-        let episode = Arc::new(dataset.held_out_episode(id, width)?);
+    pub fn new(episode: HeldOutEpisode, store: &Store, supervisor: &Arc<dyn Supervisor>) -> Self {
+        let episode = Arc::new(episode);
         let (shots, queue) = mpsc::channel::<Shot>();
         let (filmed, store, supervisor) = (episode.clone(), store.clone(), supervisor.clone());
         let filming = std::thread::spawn(move || {
@@ -61,11 +49,7 @@ impl Monitor {
                 }
             }
         });
-        Ok(Some(Self { every, steps: config.steps, episode, shots, filming }))
-    }
-
-    pub fn is_due(&self, step: u64) -> bool {
-        step.is_multiple_of(self.every) || step == self.steps
+        Self { episode, shots, filming }
     }
 
     pub fn evaluate(&self, step: u64, family: &dyn Family, weights: &Weights) -> Metrics {
@@ -91,11 +75,7 @@ impl Monitor {
     }
 }
 
-fn film(
-    shot: Shot,
-    episode: &HeldOutEpisode,
-    store: &Store,
-) -> std::result::Result<String, Box<dyn std::error::Error>> {
+fn film(shot: Shot, episode: &HeldOutEpisode, store: &Store) -> Result<String, Box<dyn std::error::Error>> {
     let Shot { step, mut clip, first_frame } = shot;
     let frames = clip.actions.first().map_or(0, |action| action.truth.len());
     clip.camera = episode.head_camera()?.into_iter().skip(first_frame).take(frames).collect();

@@ -1,0 +1,60 @@
+//! The newest value of every metric, in Prometheus' text format.
+
+use std::collections::BTreeMap;
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::Result;
+use lockstep_trainer::{Config, Metrics};
+
+use super::http;
+use crate::exit::bad_input;
+
+/// By their names without `lockstep_`. Those that end in `_total` are counters.
+#[derive(Clone, Default)]
+pub struct Gauges(Arc<Mutex<BTreeMap<String, f64>>>);
+
+/// Before the run is taken, so that a port in use leaves no mark on it.
+pub fn listen(config: &Config) -> Result<Option<TcpListener>> {
+    let unusable =
+        |address, error| format!("cannot listen at {address} for `logging.prometheus`: {error}; choose a free port");
+    let bind = |address| TcpListener::bind(address).map_err(|error| bad_input(unusable(address, error)));
+    config.logging.prometheus_address().map(bind).transpose()
+}
+
+impl Gauges {
+    pub fn serve(listener: TcpListener, run: &str, steps: u64, restarts: u64) -> Result<Gauges> {
+        tracing::info!("Prometheus: http://{}/metrics", listener.local_addr()?);
+        let gauges = Gauges::default();
+        for (name, value) in [("steps", steps), ("restarts_total", restarts), ("skipped_steps_total", 0)] {
+            gauges.set(name, value as f64);
+        }
+        let (shared, run) = (gauges.clone(), run.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
+        let lines = move |(name, value): (&String, &f64)| {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            format!("# TYPE lockstep_{name} {kind}\nlockstep_{name}{{run=\"{run}\"}} {value:?}\n")
+        };
+        http::answer(listener, move || shared.values().iter().map(&lines).collect());
+        Ok(gauges)
+    }
+
+    pub fn set(&self, name: &str, value: f64) {
+        self.values().insert(name.into(), value);
+    }
+
+    pub fn count(&self, name: &str) {
+        *self.values().entry(name.into()).or_default() += 1.0;
+    }
+
+    pub fn stepped(&self, metrics: &Metrics) {
+        let numbers = metrics.iter().filter(|(_, value)| value.is_number() || value.is_null());
+        self.values().extend(numbers.map(|(key, value)| (key.replace('/', "_"), value.as_f64().unwrap_or(f64::NAN))));
+        if metrics["train/skipped"] == 1 {
+            self.count("skipped_steps_total");
+        }
+    }
+
+    fn values(&self) -> MutexGuard<'_, BTreeMap<String, f64>> {
+        self.0.lock().expect("nothing panics while it holds the lock")
+    }
+}

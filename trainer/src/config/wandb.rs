@@ -1,0 +1,67 @@
+//! Which run of Weights & Biases a run is. The key and the server are never part of a config.
+
+use serde::{Deserialize, Serialize};
+
+const MAX_NAME: usize = 128;
+const MAX_TAG: usize = 64;
+
+/// Each key, and the variable that sets it where the config does not.
+pub(super) const VARIABLES: [(&str, &str); 8] = [
+    ("wandb.project", "WANDB_PROJECT"),
+    ("wandb.entity", "WANDB_ENTITY"),
+    ("wandb.name", "WANDB_NAME"),
+    ("wandb.id", "WANDB_RUN_ID"),
+    ("wandb.group", "WANDB_RUN_GROUP"),
+    ("wandb.job_type", "WANDB_JOB_TYPE"),
+    ("wandb.notes", "WANDB_NOTES"),
+    ("wandb.tags", "WANDB_TAGS"),
+];
+
+/// What is empty is not set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WandbConfig {
+    pub project: String,
+    pub entity: String,
+    pub name: String,
+    pub id: String,
+    pub group: String,
+    pub job_type: String,
+    pub notes: String,
+    pub tags: Vec<String>,
+}
+
+impl WandbConfig {
+    /// With the values of `earlier` where this has none.
+    pub(crate) fn or(self, earlier: &WandbConfig) -> WandbConfig {
+        let or = |own: String, earlier: &String| if own.is_empty() { earlier.clone() } else { own };
+        WandbConfig {
+            project: or(self.project, &earlier.project),
+            entity: or(self.entity, &earlier.entity),
+            name: or(self.name, &earlier.name),
+            id: or(self.id, &earlier.id),
+            group: or(self.group, &earlier.group),
+            job_type: or(self.job_type, &earlier.job_type),
+            notes: or(self.notes, &earlier.notes),
+            tags: if self.tags.is_empty() { earlier.tags.clone() } else { self.tags },
+        }
+    }
+
+    /// The service's own rules. The error is a key and what is wrong with it.
+    pub(super) fn check(&self) -> Result<(), (&'static str, String)> {
+        let names = [
+            ("wandb.project", &self.project, r"/\#?%:"),
+            ("wandb.entity", &self.entity, r"/\#?%:"),
+            ("wandb.id", &self.id, r"/\#?%:;,'"),
+        ];
+        for (key, name, forbidden) in names {
+            if name.chars().count() > MAX_NAME || name.contains(|c| forbidden.contains(c)) {
+                let rule = format!("at most {MAX_NAME} characters, and none of {forbidden}");
+                return Err((key, format!("is {name:?}, but W&B takes {rule}")));
+            }
+        }
+        match self.tags.iter().find(|tag| !(1..=MAX_TAG).contains(&tag.chars().count())) {
+            Some(tag) => Err(("wandb.tags", format!("has {tag:?}, but a tag has 1 to {MAX_TAG} characters"))),
+            None => Ok(()),
+        }
+    }
+}

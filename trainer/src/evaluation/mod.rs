@@ -1,0 +1,68 @@
+//! What training does with the held-out episodes: a loss over all of them, and a closer look at one.
+
+mod monitor;
+mod validation;
+
+use std::sync::Arc;
+
+use lockstep_dataset::{Mixture, Store};
+
+use crate::family::Family;
+use crate::{Activity, Config, Metrics, Replica, Result, Supervisor};
+use monitor::Monitor;
+use validation::Validation;
+
+pub struct Evaluation {
+    config: Config,
+    family: Arc<dyn Family>,
+    supervisor: Arc<dyn Supervisor>,
+    validation: Validation,
+    /// On rank 0.
+    monitor: Option<Monitor>,
+}
+
+impl Evaluation {
+    /// `None` if evaluation is off, or there is nothing to evaluate on.
+    pub fn new(
+        config: &Config,
+        family: &Arc<dyn Family>,
+        mixture: &Mixture,
+        replica: &Replica,
+        store: &Store,
+        supervisor: &Arc<dyn Supervisor>,
+    ) -> Result<Option<Self>> {
+        let first = mixture.datasets().iter().find_map(|dataset| Some((dataset, *dataset.held_out().first()?)));
+        let Some((dataset, id)) = first.filter(|_| config.eval.video_steps > 0) else { return Ok(None) };
+        let loading = family.loading(0..1, 0);
+        let filmed = (replica.link.rank == 0).then(|| dataset.held_out_episode(id, loading.width)).transpose()?;
+        Ok(Some(Self {
+            config: config.clone(),
+            family: family.clone(),
+            supervisor: supervisor.clone(),
+            validation: Validation::new(config, mixture, loading, &replica.link),
+            monitor: filmed.map(|episode| Monitor::new(episode, store, supervisor)),
+        }))
+    }
+
+    pub fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(self.config.eval.video_steps) || step == self.config.steps
+    }
+
+    /// Adds the `eval/*` keys to `metrics`, and returns the validation loss. All ranks must call this together.
+    pub fn run(&mut self, step: u64, replica: &Replica, metrics: &mut Metrics) -> Result<f64> {
+        self.supervisor.begin(Activity::Evaluating);
+        let (family, weights) = (&*self.family, replica.weights_to_evaluate(self.config.precision.compute_type())?);
+        let losses = self.validation.losses(family, &weights, &replica.link, &*self.supervisor)?;
+        metrics.extend(family.loss_keys().iter().zip(&losses).map(|(key, &loss)| (format!("eval/{key}"), loss.into())));
+        if let Some(monitor) = &self.monitor {
+            self.supervisor.begin(Activity::Evaluating);
+            metrics.extend(monitor.evaluate(step, family, &weights));
+        }
+        Ok(losses[0])
+    }
+
+    /// Waits for the last videos.
+    pub fn finish(self) {
+        self.monitor.into_iter().for_each(|monitor| monitor.finish(&*self.supervisor));
+    }
+}

@@ -1,0 +1,156 @@
+//! `lockstep replay`: one step of a run, computed again by one process and taken apart.
+
+mod findings;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+use lockstep_dataset::{Loader, Mixture};
+
+pub use findings::Replay;
+
+use crate::blame::{self, Contribution, Suspect, finite};
+use crate::checkpoint::{Checkpoint, Progress, Shelf, resume};
+use crate::error::require;
+use crate::fact::FactFamily;
+use crate::family::{Family, initial_values};
+use crate::feeder::Feeder;
+use crate::run::{Course, Program, number, step_of};
+use crate::stepper::Stepper;
+use crate::unsupervised::Unsupervised;
+use crate::{Error, Hardware, Link, Replica, Result, Run};
+use findings::{Layer, Reading};
+
+const LAYERS_NAMED: usize = 8;
+
+/// `data` are other places of the run's datasets. Progress is counted in steps.
+pub fn replay(run: &Run, step: u64, data: &[String], progress: lockstep_dataset::Progress) -> Result<Replay> {
+    let logged = logged(run, step)?;
+    let may_use_gpu = run.description.config.may_use_gpu();
+    let hardware = if may_use_gpu { Hardware::best() } else { Hardware { gpus: 0 } };
+    hardware.check_libraries(1)?;
+    let base = checkpoint_before(run, step)?;
+    let from_step = base.as_ref().map_or(0, |(_, checkpoint)| checkpoint.step());
+    tracing::info!("computing steps {} to {step} again", from_step + 1);
+
+    let mut rig = Rig::new(run.description.course_at(from_step + 1), from_step, data, hardware)?;
+    let mut state = Progress::default();
+    match base {
+        Some((holder, checkpoint)) => {
+            let resumed = resume(&holder.store, &[checkpoint], &mut rig.stepper.replica, &Unsupervised::default())?;
+            state = resumed.unwrap_or(state);
+        }
+        None => rig.stepper.replica.set_weights(|parameter| initial_values(rig.course.config.seed, parameter)),
+    }
+    while state.step + 1 < step {
+        progress(state.step - from_step, step - from_step);
+        rig.stepper.advance(&mut state, &rig.feeder, &Unsupervised::default())?;
+        if run.description.changes.iter().any(|change| change.after_step == state.step) {
+            let mut next = Rig::new(run.description.course_at(state.step + 1), state.step, data, hardware)?;
+            next.stepper.replica.take_over(&rig.stepper.replica)?;
+            rig = next;
+        }
+    }
+
+    let (replayed, samples, layers) = rig.take_apart(step)?;
+    let programs: Vec<_> = run.attempts()?.into_iter().flatten().map(|attempt| attempt.program).collect();
+    let here = Some(Program::current(hardware));
+    let is_same_program = programs.iter().all(|program| *program == here);
+    let may_round = !is_same_program || !rig.course.config.deterministic;
+    let exact = replayed == logged;
+    let matches = exact || (may_round && replayed.is_close_to(&logged));
+    Ok(Replay { step, from_step, matches, exact, may_round, logged, replayed, samples, layers })
+}
+
+fn logged(run: &Run, step: u64) -> Result<Reading> {
+    if let Some(origin) = &run.description.origin {
+        let (url, parent) = (run.url(), &origin.run);
+        require!(step > origin.step, "{url} began after step {} of {parent}; replay that run", origin.step);
+    }
+    let Some(row) = run.rows(step)?.next().transpose()?.filter(|row| step_of(row) == step) else {
+        let last = run.status()?.step;
+        return Err(Error::BadInput(format!("{} has logged no step {step}; it is at step {last}", run.url())));
+    };
+    let skipped = number(&row, "train/skipped") == Some(1.0);
+    Ok(Reading { loss: number(&row, "train/loss"), grad_norm: number(&row, "train/grad_norm"), skipped })
+}
+
+/// With the run that holds it. `None` if the steps must be taken from the first.
+fn checkpoint_before(run: &Run, step: u64) -> Result<Option<(Run, Checkpoint)>> {
+    let [recent, best] = [Shelf::Recent, Shelf::Best].map(|shelf| run.newest(shelf, |saved| saved < step));
+    if let Some(checkpoint) = best?.into_iter().chain(recent?).max_by_key(Checkpoint::step) {
+        return Ok(Some((run.clone(), checkpoint)));
+    }
+    let Some(origin) = &run.description.origin else { return Ok(None) };
+    let found =
+        Run::open(&origin.run).and_then(|parent| Ok((parent.chosen(crate::Choice::Step(origin.step))?, parent)));
+    match found {
+        Ok((checkpoint, parent)) if checkpoint.weights_digest == origin.weights_digest => {
+            Ok(Some((parent, checkpoint)))
+        }
+        _ => Err(Error::BadInput(format!(
+            "{} keeps no checkpoint before step {step}, and {} no longer has the one that it began from; \
+             `checkpoint.keep_every` keeps more",
+            run.url(),
+            origin.run
+        ))),
+    }
+}
+
+/// All that takes steps on one course.
+struct Rig {
+    course: Course,
+    family: Arc<dyn Family>,
+    stepper: Stepper,
+    feeder: Feeder,
+}
+
+impl Rig {
+    /// For the steps after `done`. The weights have yet to be set.
+    fn new(course: Course, done: u64, elsewhere: &[String], hardware: Hardware) -> Result<Rig> {
+        let (config, shares) = (&course.config, Vec::from_iter(course.datasets.iter().map(|dataset| dataset.share)));
+        let datasets = course.datasets.iter().map(|dataset| dataset.find(elsewhere)).collect::<Result<_>>()?;
+        let mixture = Mixture::new(datasets, Some(&shares))?.excluding(config.data.exclusions())?;
+        let family: Arc<dyn Family> = Arc::new(FactFamily::new(config));
+        let loader = Loader::start(mixture, family.loading(0..config.batch.global, done))?;
+        let feeder = Feeder::start(loader, family.clone(), done + 1..config.steps + 1, 0, config.batch.micro);
+        Ok(Rig { stepper: Stepper::new(config, &family, &hardware, 0, Link::alone()), course, family, feeder })
+    }
+
+    /// The next step, its samples with the worst first, and the layers that have most of its gradient.
+    fn take_apart(&mut self, step: u64) -> Result<(Reading, Vec<Suspect>, Vec<Layer>)> {
+        let ((inputs, samples), replica) = (self.feeder.next()?, &self.stepper.replica);
+        let weights = replica.weights(self.course.config.precision.compute_type());
+        let (mut suspects, mut sum) = (Vec::new(), Vec::<Tensor<1>>::new());
+        for batch in blame::each_alone(&samples, step, 0) {
+            let Contribution { suspect, buckets } = blame::contribution(&*self.family, replica, &weights, batch);
+            suspects.push(suspect);
+            sum = if sum.is_empty() { buckets } else { sum.into_iter().zip(buckets).map(|(a, b)| a + b).collect() };
+        }
+        suspects.sort_by(Suspect::worst_first);
+        let layers = layers(replica, &sum);
+
+        let done = self.stepper.step(step, || Ok(inputs), &Unsupervised::default())?;
+        let (loss, grad_norm) = (finite(done.totals.losses[0]), finite(done.totals.grad_norm));
+        Ok((Reading { loss, grad_norm, skipped: !done.updated }, suspects, layers))
+    }
+}
+
+/// A layer is a weight with its bias.
+fn layers(replica: &Replica, gradient: &[Tensor<1>]) -> Vec<Layer> {
+    let mut squares = BTreeMap::<&str, f64>::new();
+    for (parameter, own) in replica.layout.parameters.iter().zip(blame::squares(&replica.layout, gradient)) {
+        let name = &parameter.name;
+        let layer = name.strip_suffix(".weight").or(name.strip_suffix(".bias")).unwrap_or(name);
+        *squares.entry(layer).or_default() += own;
+    }
+    let (total, mut squares) = (squares.values().sum::<f64>(), Vec::from_iter(squares));
+    squares.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));
+    let layer = |(name, own): (&str, f64)| Layer {
+        name: name.into(),
+        grad_norm: finite(own.sqrt()),
+        share: finite(own / total),
+    };
+    squares.into_iter().take(LAYERS_NAMED).map(layer).collect()
+}

@@ -1,0 +1,105 @@
+//! `--from RUN@STEP`: a run that begins with a copy of another's checkpoint, and needs that run no more afterwards.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::str::FromStr;
+
+use lockstep_dataset::Store;
+
+use super::description::Origin;
+use super::{Choice, Course, Data, Description, Run, Writer};
+use crate::checkpoint::{Checkpoint, Progress, Shelf};
+use crate::error::require;
+use crate::{ConfigSource, Error, Result};
+
+#[derive(Clone)]
+pub struct BranchPoint {
+    pub run: String,
+    pub checkpoint: Choice,
+}
+
+/// What a branch point leads to.
+pub(super) struct Parent {
+    run: Run,
+    checkpoint: Checkpoint,
+}
+
+impl BranchPoint {
+    /// The config, with `settings`, and the data, for a branch at `run` whose user leaves them out.
+    pub fn inherited(&self, run: Option<&str>, settings: &[String]) -> Result<(ConfigSource, Data)> {
+        let own = match run.map(Store::open).transpose()? {
+            Some(store) if !Shelf::Recent.committed(&store)?.is_empty() => Description::read(&store)?,
+            _ => None,
+        };
+        let (url, Course { config, datasets }) = match run.zip(own) {
+            Some((run, own)) => (run, own.course()),
+            None => (&*self.run, self.parent()?.course()),
+        };
+        let urls = datasets.iter().map(|dataset| dataset.url.clone()).collect();
+        let weights = (datasets.len() > 1).then(|| datasets.iter().map(|dataset| dataset.share).collect());
+        Ok((ConfigSource::of_run(url, &config, settings)?, Data { urls, weights, newest: false }))
+    }
+
+    pub(super) fn parent(&self) -> Result<Parent> {
+        let run = Run::open(&self.run)?;
+        Ok(Parent { checkpoint: run.chosen(self.checkpoint)?, run })
+    }
+
+    /// A run that has begun may be given its branch point again, but no other.
+    pub(super) fn check_is(&self, origin: Option<&Origin>, run: &str) -> Result<()> {
+        let url = Store::open(&self.run)?.url("");
+        let is_step = |step: u64| !matches!(self.checkpoint, Choice::Step(given) if given != step);
+        require!(
+            origin.is_some_and(|origin| origin.run == url && is_step(origin.step)),
+            "{run} has already begun, and not from {self}; give a new --run, or leave out --from to resume it"
+        );
+        Ok(())
+    }
+}
+
+impl Parent {
+    pub fn course(&self) -> Course {
+        self.run.description.course_at(self.checkpoint.step())
+    }
+
+    pub fn origin(&self, branch: &Course) -> Origin {
+        let (step, weights_digest) = (self.checkpoint.step(), self.checkpoint.weights_digest.clone());
+        Origin { run: self.run.url(), step, weights_digest, changes: branch.changes_since(&self.course()) }
+    }
+
+    /// The checkpoint as the branch has it. The branch finds its own best one.
+    pub fn copy(&self) -> Checkpoint {
+        let progress = Progress { best_loss: None, ..self.checkpoint.progress.clone() };
+        Checkpoint { progress, shelf: Shelf::Recent, ..self.checkpoint.clone() }
+    }
+
+    pub fn copy_into(&self, store: &Store, writer: &mut Writer) -> Result<()> {
+        let copy = self.copy();
+        tracing::info!("copying step {} of {}", copy.step(), self.run.url());
+        for file in &copy.files {
+            let bytes = file.download(&self.run.store, &self.checkpoint)?;
+            let bytes =
+                bytes.map_err(|problem| Error::BadInput(format!("{problem}; give --from another checkpoint")))?;
+            store.put(&copy.key(&file.name), bytes)?;
+            writer.tend()?;
+        }
+        copy.commit(store)
+    }
+}
+
+impl FromStr for BranchPoint {
+    type Err = Infallible;
+
+    /// A URL may have an @ of its own.
+    fn from_str(text: &str) -> std::result::Result<BranchPoint, Infallible> {
+        let parts = text.rsplit_once('@').and_then(|(run, step)| Some((run, step.parse().ok()?)));
+        let (run, checkpoint) = parts.unwrap_or((text, Choice::Newest));
+        Ok(BranchPoint { run: run.into(), checkpoint })
+    }
+}
+
+impl fmt::Display for BranchPoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}@{}", self.run, self.checkpoint)
+    }
+}

@@ -1,0 +1,78 @@
+//! Which of a run's checkpoints the user means.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Run;
+use crate::checkpoint::{Checkpoint, Shelf};
+use crate::{Error, Result};
+
+/// An error lists the newest this many.
+const LISTED: usize = 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Choice {
+    #[default]
+    Newest,
+    /// The one with the lowest validation loss.
+    Best,
+    Step(u64),
+}
+
+impl Run {
+    /// The newest of these steps on a shelf whose manifest is whole.
+    pub(crate) fn newest(&self, shelf: Shelf, is_wanted: impl Fn(u64) -> bool) -> Result<Option<Checkpoint>> {
+        for step in shelf.committed(&self.store)?.into_iter().rev().filter(|&step| is_wanted(step)) {
+            match Checkpoint::read(&self.store, shelf, step)? {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
+                Err(problem) => tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}"),
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn chosen(&self, choice: Choice) -> Result<Checkpoint> {
+        let shelves = match choice {
+            Choice::Newest => &[Shelf::Recent][..],
+            Choice::Best => &[Shelf::Best],
+            Choice::Step(_) => &[Shelf::Recent, Shelf::Best],
+        };
+        for &shelf in shelves {
+            if let Some(found) = self.newest(shelf, |step| !matches!(choice, Choice::Step(wanted) if wanted != step))? {
+                return Ok(found);
+            }
+        }
+        let mut steps = [Shelf::Recent.committed(&self.store)?, Shelf::Best.committed(&self.store)?].concat();
+        steps.sort_by(|a, b| b.cmp(a));
+        steps.dedup();
+        let listed = steps.iter().take(LISTED).map(u64::to_string).collect::<Vec<_>>().join(", ");
+        let lack = match choice {
+            Choice::Best => "best checkpoint, which takes held-out episodes and an evaluation".into(),
+            Choice::Step(step) if !steps.is_empty() => format!("checkpoint of step {step}; it has those of {listed}"),
+            _ => "checkpoint yet".into(),
+        };
+        Err(Error::BadInput(format!("{} has no {lack}", self.url())))
+    }
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Choice, String> {
+        match text {
+            "newest" => Ok(Choice::Newest),
+            "best" => Ok(Choice::Best),
+            _ => text.parse().map(Choice::Step).map_err(|_| "give a step's number, best or newest".into()),
+        }
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Choice::Newest => f.write_str("newest"),
+            Choice::Best => f.write_str("best"),
+            Choice::Step(step) => write!(f, "{step}"),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A run's `config.json`: what determines its weights.
+
+use lockstep_collective::Secret;
+use lockstep_dataset::{Mixture, Store};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{DatasetIdentity, Run, format};
+use crate::{Config, Error, Result};
+
+pub const KEY: &str = "config.json";
+const ID_LENGTH: usize = 12;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Description {
+    /// Of the program that began the run.
+    pub version: String,
+    /// Stays with the run wherever it is moved. Older runs have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) id: Option<String>,
+    dataset: DatasetIdentity,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    further_datasets: Vec<DatasetIdentity>,
+    pub config: Config,
+    /// Changes that the user accepted on the way.
+    pub changes: Vec<Change>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Change {
+    pub after_step: u64,
+    pub what: Vec<String>,
+    /// For a replay of the steps before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<Course>,
+}
+
+/// The checkpoint of another run with which a run began.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub run: String,
+    pub step: u64,
+    pub weights_digest: String,
+    /// What the new run does differently.
+    pub changes: Vec<String>,
+}
+
+/// What some consecutive steps are a function of.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Course {
+    pub config: Config,
+    pub datasets: Vec<DatasetIdentity>,
+}
+
+impl Course {
+    /// A line for each difference that would show in the weights.
+    pub fn changes_since(&self, earlier: &Course) -> Vec<String> {
+        let data = DatasetIdentity::change(&earlier.datasets, &self.datasets);
+        self.config.changes_since(&earlier.config).into_iter().chain(data).collect()
+    }
+}
+
+impl Description {
+    pub(super) fn new(config: &Config, mixture: &Mixture) -> Self {
+        let mut further_datasets = DatasetIdentity::all_of(mixture);
+        Description {
+            version: env!("CARGO_PKG_VERSION").into(),
+            id: Some(Secret::generate()[..ID_LENGTH].into()),
+            dataset: further_datasets.remove(0),
+            further_datasets,
+            config: config.clone(),
+            changes: Vec::new(),
+            origin: None,
+        }
+    }
+
+    pub(super) fn read(store: &Store) -> Result<Option<Self>> {
+        let (url, Some(bytes)) = (store.url(KEY), store.get(KEY)?) else { return Ok(None) };
+        let cure = "restore it from a copy, or choose another location for the run";
+        let unreadable = |error| Error::BadInput(format!("{url} does not describe a lockstep run ({error}); {cure}"));
+        format::decode(&bytes, &url)?.map(Some).map_err(unreadable)
+    }
+
+    pub fn datasets(&self) -> Vec<DatasetIdentity> {
+        std::iter::once(&self.dataset).chain(&self.further_datasets).cloned().collect()
+    }
+
+    /// That of the newest steps.
+    pub fn course(&self) -> Course {
+        Course { config: self.config.clone(), datasets: self.datasets() }
+    }
+
+    pub fn course_at(&self, step: u64) -> Course {
+        let later = self.changes.iter().rev().take_while(|change| step <= change.after_step);
+        later.filter_map(|change| change.before.clone()).last().unwrap_or_else(|| self.course())
+    }
+}
+
+impl Run {
+    pub(crate) fn id(&self) -> String {
+        self.description.id.clone().unwrap_or_else(|| hex::encode(Sha256::digest(self.url()))[..ID_LENGTH].into())
+    }
+}

@@ -1,0 +1,119 @@
+//! Where a job begins: afresh, at another run's checkpoint, or at its own.
+
+use lockstep_dataset::{Mixture, Store};
+use lockstep_models::fact::Fact;
+
+use super::branch::Parent;
+use super::description::{self, Change};
+use super::{DatasetIdentity, Description, Request};
+use crate::checkpoint::{self, Checkpoint, Shelf};
+use crate::config::DataConfig;
+use crate::error::require;
+use crate::{Config, Result};
+
+/// How a job continues what is in the store.
+pub(super) struct Start {
+    pub description: Description,
+    pub checkpoints: Vec<Checkpoint>,
+    pub has_changed: bool,
+    /// If the only checkpoint has yet to be copied from it.
+    pub parent: Option<Parent>,
+}
+
+impl Request {
+    /// What `--from` leads to, until the run has a checkpoint of its own.
+    pub(super) fn parent(&self, store: &Store) -> Result<Option<Parent>> {
+        match &self.from {
+            Some(from) if Shelf::Recent.committed(store)?.is_empty() => from.parent().map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn start(&self, store: &Store, config: &Config, mixture: &Mixture) -> Result<Start> {
+        let (earlier, checkpoints) = (Description::read(store)?, readable_checkpoints(store)?);
+        let mut description = Description::new(config, mixture);
+        if let Some(earlier) = &earlier {
+            description.config.wandb = config.wandb.clone().or(&earlier.config.wandb);
+        }
+        let mut start = Start { description, checkpoints, has_changed: false, parent: None };
+        match start.checkpoints.is_empty() {
+            true => start.afresh(earlier, self.parent(store)?)?,
+            false => start.resume(earlier, self, mixture, &store.url(""))?,
+        }
+        Ok(start)
+    }
+}
+
+impl Start {
+    /// Until there is a checkpoint there is nothing to continue, so anything may change.
+    fn afresh(&mut self, earlier: Option<Description>, parent: Option<Parent>) -> Result<()> {
+        let description = &mut self.description;
+        let inherited = parent.as_ref().map_or(DataConfig::default(), |parent| parent.course().config.data);
+        self.checkpoints.extend(parent.as_ref().map(Parent::copy));
+        description.config.data.settle(&inherited, self.checkpoints.first().map_or(0, Checkpoint::step))?;
+        description.origin = parent.as_ref().map(|parent| parent.origin(&description.course()));
+        if let Some((origin, checkpoint)) = description.origin.as_ref().zip(self.checkpoints.first()) {
+            checkpoint.check_fits(Fact::new(description.config.model.clone()).parameters(), &origin.run)?;
+            let (steps, step) = (description.config.steps, origin.step);
+            require!(steps > step, "--from is at step {step}, and the schedule ends at {steps}; give more --steps");
+        }
+        let repeats = |earlier: &Description| {
+            earlier.origin == description.origin && description.course().changes_since(&earlier.course()).is_empty()
+        };
+        if let Some(earlier) = earlier.filter(repeats) {
+            description.id = earlier.id;
+        }
+        self.parent = parent;
+        Ok(())
+    }
+
+    fn resume(&mut self, earlier: Option<Description>, request: &Request, mixture: &Mixture, run: &str) -> Result<()> {
+        let (description, newest) = (&mut self.description, &self.checkpoints[0]);
+        let before = earlier.as_ref().map(Description::course);
+        let excluded = before.as_ref().map_or(DataConfig::default(), |before| before.config.data.clone());
+        description.config.data.settle(&excluded, newest.step())?;
+
+        let mut what = vec![format!("its {} is missing", description::KEY)];
+        if let Some(earlier) = earlier {
+            request.from.iter().try_for_each(|from| from.check_is(earlier.origin.as_ref(), run))?;
+            what = description.course().changes_since(&earlier.course());
+            let is_same_data = DatasetIdentity::change(&earlier.datasets(), &description.datasets()).is_none();
+            let is_own = earlier.origin.as_ref().is_none_or(|origin| origin.step < newest.step());
+            if is_same_data && is_own && !mixture.datasets().iter().all(|dataset| newest.knows(dataset)) {
+                what.push(format!("its checkpoint of step {} was made with other statistics", newest.step()));
+            }
+            (description.version, description.id) = (earlier.version, earlier.id);
+            (description.changes, description.origin) = (earlier.changes, earlier.origin);
+        }
+        require!(
+            what.is_empty() || request.accept_changes,
+            "resuming {run} would change its course: {}; \
+             use the same settings as before or a new --run, or add --accept-changes if it is meant",
+            what.join(", ")
+        );
+        newest.check_fits(Fact::new(description.config.model.clone()).parameters(), run)?;
+        self.has_changed = !what.is_empty();
+        description.changes.extend(self.has_changed.then(|| Change { after_step: newest.step(), what, before }));
+        Ok(())
+    }
+}
+
+/// Ranks have the datasets themselves, and hundreds of statistics would not fit in their message.
+pub(super) fn for_ranks(checkpoints: Vec<Checkpoint>) -> Vec<Checkpoint> {
+    checkpoints.into_iter().map(|checkpoint| Checkpoint { datasets: Vec::new(), ..checkpoint }).collect()
+}
+
+/// A job can fall back over this many. Every rank is sent their manifests.
+const CANDIDATES: usize = 16;
+
+/// Newest first. [`Writer`] tells of those that are passed over.
+pub(super) fn readable_checkpoints(store: &Store) -> Result<Vec<Checkpoint>> {
+    let committed = Shelf::Recent.committed(store)?.into_iter().rev();
+    let manifests = committed.take(CANDIDATES).map(|step| Checkpoint::read(store, Shelf::Recent, step));
+    let manifests: Vec<_> = manifests.collect::<Result<_>>()?;
+    if !manifests.is_empty() && manifests.iter().all(std::result::Result::is_err) {
+        manifests.iter().filter_map(|manifest| manifest.as_ref().err()).for_each(|problem| tracing::warn!("{problem}"));
+        return Err(checkpoint::all_damaged(store));
+    }
+    Ok(manifests.into_iter().flatten().collect())
+}

@@ -1,0 +1,167 @@
+//! The service's three kinds of request, each repeated until it succeeds or is refused.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::{RequestBuilder, Url};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use super::account::Account;
+use crate::{Error, Result};
+
+const CONNECTING: Duration = Duration::from_secs(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A user who waits for `sync` is told of a server that was never reached after this long.
+const NEVER_REACHED: Duration = Duration::from_secs(5);
+/// An upload may take this many times as long as another request.
+const UPLOAD_TIMEOUTS: u32 = 10;
+/// The official client repeats no request that gets one of these.
+const REFUSALS: [u16; 8] = [400, 401, 403, 404, 410, 413, 422, 501];
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+const QUOTED_CHARACTERS: usize = 300;
+
+/// What a job and its uploader tell one another.
+#[derive(Default)]
+pub struct Signs {
+    pub has_ended: AtomicBool,
+    pub is_unreachable: AtomicBool,
+}
+
+pub struct Client {
+    account: Account,
+    http: reqwest::Client,
+    runtime: Runtime,
+    /// How long one request is repeated.
+    patience: Duration,
+    signs: Arc<Signs>,
+    has_answered: bool,
+}
+
+struct Answer {
+    status: u16,
+    retry_after: Option<Duration>,
+    body: Vec<u8>,
+}
+
+impl Signs {
+    /// Once the job has ended, only the shorter time is waited.
+    pub fn pause(&self, usual: Duration, at_end: Duration) {
+        let began = Instant::now();
+        while began.elapsed() < if self.has_ended.load(Relaxed) { at_end } else { usual } {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+}
+
+impl Client {
+    pub fn new(account: Account, patience: Duration, signs: Arc<Signs>) -> Result<Client> {
+        let unstarted = |cause: String| Error::Failed(format!("cannot start the client for W&B: {cause}"));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let http = reqwest::Client::builder().user_agent(concat!("lockstep/", env!("CARGO_PKG_VERSION")));
+        // Between requests nothing runs the connection, so nothing would notice that the server has closed it.
+        let http = http.pool_max_idle_per_host(0).connect_timeout(CONNECTING).timeout(account.timeout).build();
+        let (runtime, http) = (runtime.map_err(|e| unstarted(e.to_string()))?, http.map_err(|e| unstarted(cause(e)))?);
+        Ok(Client { account, http, runtime, patience, signs, has_answered: false })
+    }
+
+    /// Where a person sees what is at this path.
+    pub fn page(&self, path: &[&str]) -> String {
+        self.url(path).as_str().replacen("://api.", "://", 1)
+    }
+
+    pub fn graphql(&mut self, query: &str, variables: Value) -> Result<Value> {
+        let mut answer = self.post(&["graphql"], &json!({ "query": query, "variables": variables }))?;
+        match answer["errors"][0]["message"].as_str() {
+            Some(message) => Err(Error::BadInput(format!("W&B refuses the run: {}", self.quoted(message)))),
+            None => Ok(answer["data"].take()),
+        }
+    }
+
+    pub fn post(&mut self, path: &[&str], body: &Value) -> Result<Value> {
+        let request = self.http.post(self.url(path)).basic_auth("api", Some(&self.account.key));
+        let answer = self.send(request.header(CONTENT_TYPE, "application/json").body(body.to_string()))?;
+        let foreign =
+            |_| Error::BadInput(format!("{} does not answer as W&B does; check WANDB_BASE_URL", self.account.server));
+        serde_json::from_slice(&answer).map_err(foreign)
+    }
+
+    /// The address is signed and may be another host's, so it does not get the key.
+    pub fn upload(&mut self, address: &str, headers: &[&str], bytes: Bytes) -> Result<()> {
+        let url = self.account.server.join(address).map_err(|_| Error::Failed("W&B gave no address for it".into()))?;
+        let request = self.http.put(url).timeout(self.account.timeout * UPLOAD_TIMEOUTS).body(bytes);
+        let headers = headers.iter().filter_map(|header| header.split_once(':'));
+        self.send(headers.fold(request, |request, (name, value)| request.header(name, value))).map(drop)
+    }
+
+    fn url(&self, path: &[&str]) -> Url {
+        let mut url = self.account.server.clone();
+        url.path_segments_mut().expect("the server has a host").pop_if_empty().extend(path);
+        url
+    }
+
+    fn send(&mut self, request: RequestBuilder) -> Result<Vec<u8>> {
+        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            let again = request.try_clone().ok_or_else(|| Error::Failed("W&B asked for a malformed request".into()))?;
+            let answer = self.runtime.block_on(exchange(again));
+            let is_unreachable = answer.as_ref().is_err_and(reqwest::Error::is_connect);
+            self.signs.is_unreachable.store(is_unreachable, Relaxed);
+            self.has_answered |= !is_unreachable;
+            let (problem, retry_after) = match answer {
+                Ok(Answer { status: 200..300, body, .. }) => return Ok(body),
+                Ok(Answer { status, body, .. }) if REFUSALS.contains(&status) => {
+                    return Err(self.refusal(status, &body));
+                }
+                Ok(Answer { status, retry_after, .. }) => (format!("it answers {status}"), retry_after),
+                Err(error) => (cause(error), None),
+            };
+            let problem = format!("W&B at {} is not available: {problem}", self.account.server);
+            let is_waited_for = self.patience < Duration::MAX;
+            if began.elapsed() > if is_waited_for && !self.has_answered { NEVER_REACHED } else { self.patience } {
+                return Err(Error::Failed(problem));
+            }
+            if pause == FIRST_PAUSE {
+                tracing::warn!("{problem}; trying again");
+            }
+            let asked = retry_after.map(|asked| asked.min(LONGEST_PAUSE));
+            self.signs.pause(asked.unwrap_or(pause), asked.unwrap_or(FIRST_PAUSE));
+            pause = (2 * pause).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn refusal(&self, status: u16, body: &[u8]) -> Error {
+        let (text, json) = (String::from_utf8_lossy(body), serde_json::from_slice(body).unwrap_or(Value::Null));
+        let message = self.quoted(json["errors"][0]["message"].as_str().unwrap_or(&text));
+        let cure =
+            if status == 401 { "WANDB_API_KEY or ~/.netrc" } else { "the entity, the project and WANDB_BASE_URL" };
+        Error::BadInput(format!("W&B at {} refuses with {status}: {message}; check {cure}", self.account.server))
+    }
+
+    /// The service's words, which might repeat the key.
+    fn quoted(&self, text: &str) -> String {
+        let text = text.replace(&self.account.key, "[key]").replace(char::is_control, " ");
+        text.chars().take(QUOTED_CHARACTERS).collect()
+    }
+}
+
+async fn exchange(request: RequestBuilder) -> reqwest::Result<Answer> {
+    let mut response = request.send().await?;
+    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await?.filter(|_| body.len() < MAX_ANSWER_BYTES) {
+        body.extend(chunk);
+    }
+    Ok(Answer { status: response.status().as_u16(), retry_after: seconds.map(Duration::from_secs), body })
+}
+
+/// Without the URL, which may be signed.
+fn cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}

@@ -1,0 +1,100 @@
+//! Weights & Biases. What is sent is read back from the run's store, so a job and `lockstep sync` do the same, no step
+//! waits for the service, and an outage of any length costs no memory.
+
+mod account;
+mod client;
+mod json;
+mod stream;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::error::require;
+use crate::{ConfigSource, Error, Result, Run, State};
+use account::Account;
+use client::{Client, Signs};
+use stream::Stream;
+
+/// Also often enough for the service to see that the run lives.
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(5);
+/// How long a job that has ended waits for the service.
+const AT_END: Duration = Duration::from_secs(30);
+/// The same after a stop signal, or for a service to which there is no connection.
+const AT_END_IN_HASTE: Duration = Duration::from_secs(4);
+/// How long `sync` repeats a request that fails.
+const SYNC_PATIENCE: Duration = Duration::from_secs(120);
+
+/// Follows a job's run on a thread of its own.
+pub struct Uploader {
+    thread: JoinHandle<()>,
+    signs: Arc<Signs>,
+    cure: String,
+}
+
+impl Uploader {
+    /// `None` if the run names no project, or the variables say not to upload.
+    pub fn start(run: &Run) -> Option<Uploader> {
+        let (mode, cure) = (account::variable("WANDB_MODE"), format!("`lockstep sync {}` uploads the run", run.url()));
+        match mode.map(|mode| mode.to_lowercase()).as_deref() {
+            _ if run.description.config.wandb.project.is_empty() => return None,
+            Some("disabled") => return None,
+            Some("offline" | "dryrun") => {
+                tracing::info!("W&B is offline; {cure}");
+                return None;
+            }
+            _ => {}
+        }
+        let signs = Arc::new(Signs::default());
+        let (run, shared, advice) = (run.clone(), signs.clone(), cure.clone());
+        let thread = std::thread::spawn(move || {
+            if let Err(error) = follow_job(&run, shared) {
+                tracing::warn!("{error}; training goes on without W&B, and {advice}");
+            }
+        });
+        Some(Uploader { thread, signs, cure })
+    }
+
+    /// Call it when the run's end is in the store. It waits for a bounded time.
+    pub fn finish(self, in_haste: bool) {
+        self.signs.has_ended.store(true, Relaxed);
+        let began = Instant::now();
+        while !self.thread.is_finished() {
+            if began.elapsed()
+                > if in_haste || self.signs.is_unreachable.load(Relaxed) { AT_END_IN_HASTE } else { AT_END }
+            {
+                return tracing::warn!("W&B does not have all of the run; {}", self.cure);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+fn follow_job(run: &Run, signs: Arc<Signs>) -> Result<()> {
+    let client = Client::new(Account::from_environment()?, Duration::MAX, signs.clone())?;
+    let mut stream = Stream::open(client, run, &run.description.config.wandb)?;
+    loop {
+        let is_last = signs.has_ended.load(Relaxed);
+        match stream.catch_up() {
+            // The job itself reports, and outlasts or not, a store that is away.
+            Err(Error::Data(_)) if !is_last => {}
+            Ok(_) if !is_last => {}
+            outcome => return outcome.map(drop),
+        }
+        signs.pause(BETWEEN_ROUNDS, Duration::ZERO);
+    }
+}
+
+/// Uploads what the service lacks, and returns a line about it. `settings` are of `wandb.*` keys.
+pub fn sync(run: &Run, settings: &[String], follow: bool) -> Result<String> {
+    let given = ConfigSource::read("fact_base", settings)?.with_variables().resolve()?.wandb;
+    let config = given.or(&run.description.config.wandb);
+    require!(!config.project.is_empty(), "{} names no W&B project; give --project, or set WANDB_PROJECT", run.url());
+    let client = Client::new(Account::from_environment()?, SYNC_PATIENCE, Arc::default())?;
+    let mut stream = Stream::open(client, run, &config)?;
+    while stream.catch_up()? == State::Running && follow {
+        std::thread::sleep(BETWEEN_ROUNDS);
+    }
+    Ok(stream.outcome())
+}

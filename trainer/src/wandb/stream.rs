@@ -1,0 +1,212 @@
+//! One run on the service: where it stands there, and the rows, videos and end that it lacks.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::client::Client;
+use super::json;
+use crate::config::WandbConfig;
+use crate::run::{Attempt, number, step_of, video_key};
+use crate::{Error, Metrics, Result, Run, State};
+
+const ROWS_AT_ONCE: usize = 1000;
+/// A row waits for its video until training has gone on for this many seconds.
+const WAIT_FOR_VIDEO: f64 = 120.0;
+const EXIT_INTERRUPTED: u8 = 75;
+
+const LOOK_UP: &str = "query RunResumeStatus($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) {
+    id config summaryMetrics historyLineCount historyTail } } }";
+const UPSERT: &str = "mutation UpsertBucket($id: String, $name: String, $project: String, $entity: String,
+    $displayName: String, $notes: String, $groupName: String, $jobType: String, $tags: [String!], $config: JSONString) {
+  upsertBucket(input: {id: $id, name: $name, modelName: $project, entityName: $entity, displayName: $displayName,
+      notes: $notes, groupName: $groupName, jobType: $jobType, tags: $tags, config: $config}) {
+    bucket { project { name entity { name } } } } }";
+const CREATE_FILES: &str =
+    "mutation CreateRunFiles($entity: String!, $project: String!, $run: String!, $files: [String!]!) {
+  createRunFiles(input: {entityName: $entity, projectName: $project, runName: $run, files: $files}) {
+    uploadHeaders files { name uploadUrl } } }";
+
+pub struct Stream<'a> {
+    client: Client,
+    run: &'a Run,
+    /// Entity, project and id.
+    names: [String; 3],
+    /// When the run first started, in seconds since 1970.
+    began: Option<f64>,
+    /// The rows that the service has, the step of the last, and the last value of each key.
+    lines: usize,
+    step: u64,
+    summary: Metrics,
+    sent: usize,
+}
+
+impl<'a> Stream<'a> {
+    pub fn open(mut client: Client, run: &'a Run, config: &WandbConfig) -> Result<Self> {
+        let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let (project, entity, id) = (&config.project, given(&config.entity), given(&config.id).unwrap_or(run.id()));
+        let found = client.graphql(LOOK_UP, json!({ "project": project, "entity": entity, "name": id }))?;
+        let found = &found["model"]["bucket"];
+        let variables = json!({
+            "id": found["id"], "name": id, "project": project, "entity": entity,
+            // A name that somebody has changed on the service stays.
+            "displayName": given(&config.name).or(found.is_null().then(|| run.name())),
+            "notes": given(&config.notes), "groupName": given(&config.group), "jobType": given(&config.job_type),
+            "tags": Some(&config.tags).filter(|tags| !tags.is_empty()),
+            "config": with_config(json::read(&found["config"]), run),
+        });
+        let answer = client.graphql(UPSERT, variables)?;
+        let project = &answer["upsertBucket"]["bucket"]["project"];
+        let (Some(entity), Some(project)) = (project["entity"]["name"].as_str(), project["name"].as_str()) else {
+            return Err(Error::BadInput("W&B did not make the run; check the entity and the project".into()));
+        };
+
+        let tail: Vec<Value> =
+            serde_json::from_str(found["historyTail"].as_str().unwrap_or_default()).unwrap_or_default();
+        let stream = Stream {
+            client,
+            run,
+            names: [entity.into(), project.into(), id],
+            began: None,
+            lines: found["historyLineCount"].as_u64().unwrap_or(0) as usize,
+            step: tail.last().and_then(|row| number(&json::read(row), "_step")).unwrap_or_default() as u64,
+            summary: json::read(&found["summaryMetrics"]),
+            sent: 0,
+        };
+        tracing::info!("W&B: {}", stream.page());
+        stream.warn_of_other_course()?;
+        Ok(stream)
+    }
+
+    /// The service cannot take rows back.
+    fn warn_of_other_course(&self) -> Result<()> {
+        let Some(change) = self.run.description.changes.last().filter(|change| change.after_step < self.step) else {
+            return Ok(());
+        };
+        let row = self.run.rows(self.step)?.next().transpose()?;
+        let is_rewritten = row.is_some_and(|row| row.get("train/loss") != self.summary.get("train/loss"));
+        let is_rewound = self.run.last_attempt()?.is_some_and(|attempt| attempt.step == change.after_step);
+        if is_rewritten || is_rewound {
+            let (first, last) = (change.after_step + 1, self.step);
+            tracing::warn!(
+                "W&B keeps steps {first} to {last} as they were before the accepted change; \
+                 `lockstep sync --id NEW` makes a W&B run without them"
+            );
+        }
+        Ok(())
+    }
+
+    fn page(&self) -> String {
+        let [entity, project, id] = &self.names;
+        self.client.page(&[entity, project, "runs", id])
+    }
+
+    pub fn outcome(&self) -> String {
+        format!("{} has the run up to step {}; {} steps were uploaded", self.page(), self.step, self.sent)
+    }
+
+    /// Sends all that is new, and the run's end if it has ended. Returns the state that the run was in.
+    pub fn catch_up(&mut self) -> Result<State> {
+        let (run, attempt) = (self.run, self.run.last_attempt()?);
+        let state = attempt.as_ref().map_or(State::Dead, |attempt| attempt.state_now(&run.url()));
+        let last_step_at = attempt.as_ref().and_then(|attempt| attempt.timing?.last_step_at).unwrap_or_default();
+        let mut rows = Vec::new();
+        for row in run.rows(self.step + 1)? {
+            let mut row = row?;
+            if row.keys().any(|key| key.starts_with("eval/")) {
+                let is_recent = last_step_at < number(&row, "perf/timestamp").unwrap_or_default() + WAIT_FOR_VIDEO;
+                match run.store.get(&video_key(step_of(&row)))? {
+                    Some(video) => {
+                        row.extend(self.upload(step_of(&row), video).map(|video| ("eval/video".into(), video)))
+                    }
+                    None if state == State::Running && is_recent => break,
+                    None => {}
+                }
+            }
+            rows.push(row);
+            if rows.len() == ROWS_AT_ONCE {
+                self.send(std::mem::take(&mut rows))?;
+            }
+        }
+        self.send(rows)?;
+        if state != State::Running {
+            self.complete(state, attempt.as_ref())?;
+        }
+        Ok(state)
+    }
+
+    /// Without rows this is a heartbeat.
+    fn send(&mut self, rows: Vec<Metrics>) -> Result<()> {
+        let Some(last_step) = rows.last().map(step_of) else { return self.post(json!({})) };
+        if self.began.is_none() {
+            let first = Attempt::read(&self.run.store, 1)?;
+            self.began = first.map(|first| first.timing.map_or(first.heartbeat, |timing| timing.began));
+        }
+        let (began, mut history, mut uploaded) = (self.began.unwrap_or_default(), Vec::new(), Vec::new());
+        for mut row in rows {
+            let time = number(&row, "perf/timestamp").unwrap_or(began);
+            let axes =
+                [("_step", step_of(&row).into()), ("_timestamp", time.into()), ("_runtime", (time - began).into())];
+            row.extend(axes.map(|(key, value): (_, Value)| (key.into(), value)));
+            uploaded.extend(row.get("eval/video").map(|video| video["path"].clone()));
+            history.push(json::write(&row));
+            self.summary.extend(row);
+        }
+        self.summary.insert("_wandb".into(), json!({ "runtime": self.summary["_runtime"] }));
+        let files = json!({
+            "wandb-history.jsonl": { "offset": self.lines, "content": history },
+            "wandb-summary.json": { "offset": 0, "content": [json::write(&self.summary)] },
+        });
+        self.post(if uploaded.is_empty() {
+            json!({ "files": files })
+        } else {
+            json!({ "files": files, "uploaded": uploaded })
+        })?;
+        (self.lines, self.sent, self.step) = (self.lines + history.len(), self.sent + history.len(), last_step);
+        Ok(())
+    }
+
+    /// Returns what stands for the video in its row. One that is refused is left out.
+    fn upload(&mut self, step: u64, video: bytes::Bytes) -> Option<Value> {
+        let (sha256, size, [entity, project, id]) = (hex::encode(Sha256::digest(&video)), video.len(), &self.names);
+        let path = format!("media/videos/eval/video_{step}_{}.mp4", &sha256[..20]);
+        let variables = json!({ "entity": entity, "project": project, "run": id, "files": [path] });
+        let uploaded = self.client.graphql(CREATE_FILES, variables).and_then(|answer| {
+            let (headers, file) = (&answer["createRunFiles"]["uploadHeaders"], &answer["createRunFiles"]["files"][0]);
+            let headers: Vec<_> = headers.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+            self.client.upload(file["uploadUrl"].as_str().unwrap_or_default(), &headers, video)
+        });
+        uploaded.inspect_err(|error| tracing::warn!("W&B gets no video of step {step}: {error}")).ok()?;
+        Some(json!({ "_type": "video-file", "path": path, "sha256": sha256, "size": size }))
+    }
+
+    fn complete(&mut self, state: State, attempt: Option<&Attempt>) -> Result<()> {
+        let mut exit_code = u8::from(matches!(state, State::Failed | State::Dead));
+        if attempt.is_some_and(Attempt::was_interrupted) {
+            exit_code = EXIT_INTERRUPTED;
+            self.post(json!({ "preempting": true }))?;
+        }
+        self.post(json!({ "complete": true, "exitcode": exit_code }))
+    }
+
+    fn post(&mut self, body: Value) -> Result<()> {
+        let [entity, project, id] = &self.names;
+        self.client.post(&["files", entity, project, id, "file_stream"], &body).map(drop)
+    }
+}
+
+/// The service's config with ours in it, as the string that it wants.
+fn with_config(mut config: Metrics, run: &Run) -> String {
+    let description = &run.description;
+    let Value::Object(mut own) = json!(description.config) else { unreachable!("a config is a table") };
+    own.shift_remove("wandb");
+    let (version, origin, datasets) = (&description.version, &description.origin, description.datasets());
+    own.insert(
+        "lockstep".into(),
+        json!({ "run": run.url(), "version": version, "datasets": datasets, "origin": origin }),
+    );
+    config.extend(own.into_iter().map(|(key, value)| (key, json!({ "value": value }))));
+    // Without this the official client would take the run for one that never started.
+    config.entry("_wandb").or_insert(json!({ "value": { "t": {} } }));
+    Value::Object(config).to_string()
+}
