@@ -14,14 +14,20 @@ fn a_branch_that_changes_nothing_goes_on_as_its_parent_and_then_needs_it_no_more
     let line = "train --from parent@4 --run branch --ranks 3";
     lab.ok(&format!("{line} --stop-at 6")).says_once(&["copying step 4", "resuming from step 4"]);
     let diff = lab.json("diff parent branch");
-    assert_eq!([&diff["config"], &diff["same_steps"], &diff["first_different_step"]], [&json!({}), &json!(2), &json!(null)]);
+    assert_eq!(
+        [&diff["config"], &diff["same_steps"], &diff["first_different_step"]],
+        [&json!({}), &json!(2), &json!(null)]
+    );
 
     fs::remove_dir_all(lab.path("parent")).unwrap();
     lab.ok(line).says_once(&["resuming from step 6"]);
     assert_eq!((lab.metrics("branch"), lab.digest("branch")), (metrics[4..].into(), digest));
     assert_eq!(lab.json("eval branch"), scores);
     let origin = &lab.status("branch")["origin"];
-    assert_eq!([&origin["run"], &origin["step"], &origin["changes"]], [&json!(lab.path("parent")), &json!(4), &json!([])]);
+    assert_eq!(
+        [&origin["run"], &origin["step"], &origin["changes"]],
+        [&json!(lab.path("parent")), &json!(4), &json!([])]
+    );
     lab.run("replay branch --step 5").failed(2, &["keeps no checkpoint before step 5"]);
     lab.run("replay branch --step 4").failed(2, &["began after step 4"]);
 }

@@ -88,8 +88,9 @@ fn the_validation_loss_and_the_average_are_the_same_on_any_number_of_ranks() {
 fn the_validation_loss_has_fixed_noise_and_every_held_out_episode() {
     let lab = Lab::empty();
     let loss = |name: &str, last_phase: usize, flags: &str| {
-        let actions = |episode| waves(3, if episode == 3 { last_phase } else { 9 * episode + 1 });
-        write_arm_with(&lab, &format!("{name}-arm"), [3, 3], 4, actions);
+        let recorded =
+            |episode| [waves(3, 9 * episode), waves(3, if episode == 3 { last_phase } else { 9 * episode + 1 })];
+        write_arm_with(&lab, &format!("{name}-arm"), [3, 3], 4, recorded);
         lab.ok(&format!("data import {name}-arm --out {name}-data --holdout 3"));
         let frozen = "--steps 2 --video-steps 1 --set optimizer.lr=0";
         lab.ok(&format!("train quick.toml --data {name}-data --run {name} {frozen} {flags}"));
@@ -110,13 +111,18 @@ fn the_average_follows_its_formula() {
         let bytes = std::fs::read(lab.path(&lab.find(&format!("run/checkpoints/step-0000000{step}"), part))).unwrap();
         let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
         tensors.sort_by(|a, b| a.0.cmp(&b.0));
-        tensors.iter().flat_map(|(_, view)| view.data().as_chunks().0).map(|&x| f32::from_le_bytes(x)).collect::<Vec<_>>()
+        tensors
+            .iter()
+            .flat_map(|(_, view)| view.data().as_chunks().0)
+            .map(|&x| f32::from_le_bytes(x))
+            .collect::<Vec<_>>()
     };
     // The decay of update n is at most (1 + n) / (10 + n).
     for (step, decay) in [(2, 0.25), (3, 0.28)] {
         let (before, weights, after) = (read(step - 1, "average"), read(step, "weights"), read(step, "average"));
         assert_ne!(after, weights);
-        let errors = before.iter().zip(&weights).zip(&after).map(|((b, w), a)| (decay * b + (1.0 - decay) * w - a).abs());
+        let errors =
+            before.iter().zip(&weights).zip(&after).map(|((b, w), a)| (decay * b + (1.0 - decay) * w - a).abs());
         assert!(errors.fold(0.0, f32::max) < 1e-6, "step {step}");
     }
 }

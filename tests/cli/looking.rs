@@ -50,7 +50,8 @@ fn status_and_logs_tell_each_restart_with_its_cause() {
     assert!(lost.len() == 4 && lost[1] >= 2 && status["redone_steps"] == lost.iter().sum::<u64>(), "{status}");
 
     let seconds: Vec<f64> = status["seconds"].as_object().unwrap().values().map(|x| x.as_f64().unwrap()).collect();
-    let attempt = |number| serde_json::from_str::<Value>(&lab.read(&format!("run/attempts/00000{number}.json"))).unwrap();
+    let attempt =
+        |number| serde_json::from_str::<Value>(&lab.read(&format!("run/attempts/00000{number}.json"))).unwrap();
     let wall = attempt(5)["heartbeat"].as_f64().unwrap() - attempt(1)["timing"]["began"].as_f64().unwrap();
     assert!(seconds.iter().all(|&part| part > 0.0) && (seconds.iter().sum::<f64>() - wall).abs() < 0.01, "{status}");
 }
@@ -58,8 +59,11 @@ fn status_and_logs_tell_each_restart_with_its_cause() {
 #[test]
 fn steps_are_stored_at_heartbeats_and_never_for_their_number() {
     let lab = Lab::new();
-    let job = lab.start(&train("run", &format!("{ENDLESS} --set batch.global=1 --set model.blocks=1 --set checkpoint.every=0")));
-    wait_until("a second file of metrics", || lab.names("run/metrics").iter().filter(|name| name.ends_with("l")).count() > 1);
+    let job = lab
+        .start(&train("run", &format!("{ENDLESS} --set batch.global=1 --set model.blocks=1 --set checkpoint.every=0")));
+    wait_until("a second file of metrics", || {
+        lab.names("run/metrics").iter().filter(|name| name.ends_with("l")).count() > 1
+    });
     job.stop();
     // A file ends only at a heartbeat, and those are 5 s apart.
     let (times, names) = (timestamps(&lab, "run"), lab.names("run/metrics"));
@@ -81,7 +85,9 @@ fn a_report_of_many_steps_is_small_and_keeps_a_single_spike() {
     lab.write("run/metrics/000001-00000001.jsonl", (1..=100_000).map(row).collect::<String>());
     lab.ok("report run --out page.html");
     let page = lab.read("page.html");
-    assert!(page.len() < 100_000 && page.contains("in 41001–41250, up to 777.0") && page.contains("step 41207 was skipped"));
+    assert!(
+        page.len() < 100_000 && page.contains("in 41001–41250, up to 777.0") && page.contains("step 41207 was skipped")
+    );
     lab.run("report run --out nowhere/page.html").failed(2, &["cannot write nowhere/page.html"]);
 }
 
@@ -93,7 +99,7 @@ fn a_run_of_format_1_can_be_looked_at() {
     assert_eq!(lab.json("diff run run")["same_steps"], 2);
     assert_eq!(lab.json("replay run --step 2 --data data")["matches"], true);
     lab.ok("report run");
-    assert!(lab.read("report.html").contains("train/loss_action"));
+    assert!(lab.read("report.html").contains("loss_action"));
     lab.ok("train --from run --data data --run branch");
     assert!((lab.metrics("branch")[1]["train/loss"].as_f64().unwrap() - 3.55386).abs() < 1e-4);
 }

@@ -11,10 +11,13 @@ use crate::lab::{Lab, train};
 
 pub const ROWS: usize = 120;
 
-pub fn waves(columns: usize, phase: usize) -> ArrayRef {
-    let row =
-        |row: usize| Some((0..columns).map(move |column| Some((0.1 * (row + phase) as f32 + column as f32).sin())));
+pub fn table(columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> ArrayRef {
+    let row = |row: usize| Some((0..columns).map(|column| Some(value(row, column))).collect::<Vec<_>>());
     Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>((0..ROWS).map(row)))
+}
+
+pub fn waves(columns: usize, phase: usize) -> ArrayRef {
+    table(columns, |row, column| (0.1 * (row + phase) as f32 + column as f32).sin())
 }
 
 /// Three episodes in `arm`, imported into `data`.
@@ -25,10 +28,19 @@ pub fn import_arm(lab: &Lab, state: usize, action: usize, flags: &str) {
 
 /// At 30 Hz in LeRobot's layout.
 pub fn write_arm(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes: usize) {
-    write_arm_with(lab, folder, [state, action], episodes, |episode| waves(action, 9 * episode + 1));
+    write_arm_with(lab, folder, [state, action], episodes, |episode| {
+        [waves(state, 9 * episode), waves(action, 9 * episode + 1)]
+    });
 }
 
-pub fn write_arm_with(lab: &Lab, folder: &str, [state, action]: [usize; 2], episodes: usize, actions: impl Fn(usize) -> ArrayRef) {
+/// `recorded` gives an episode's states and actions.
+pub fn write_arm_with(
+    lab: &Lab,
+    folder: &str,
+    [state, action]: [usize; 2],
+    episodes: usize,
+    recorded: impl Fn(usize) -> [ArrayRef; 2],
+) {
     let feature = |width| json!({"dtype": "float32", "shape": [width]});
     let info = json!({
         "codebase_version": "v2.1", "fps": 30, "chunks_size": 1000, "total_episodes": episodes,
@@ -39,7 +51,7 @@ pub fn write_arm_with(lab: &Lab, folder: &str, [state, action]: [usize; 2], epis
     let line = |id| format!("{}\n", json!({"episode_index": id, "tasks": ["Wave."], "length": ROWS}));
     lab.write(&format!("{folder}/meta/episodes.jsonl"), (0..episodes).map(line).collect::<String>());
     for episode in 0..episodes {
-        let columns = [("observation.state", waves(state, 9 * episode)), ("action", actions(episode))];
+        let columns = ["observation.state", "action"].into_iter().zip(recorded(episode));
         let batch = RecordBatch::try_from_iter(columns).unwrap();
         let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
         writer.write(&batch).unwrap();

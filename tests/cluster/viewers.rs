@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::lab::{ENDLESS, LOCKSTEP, Lab, train};
+use crate::lab::{ENDLESS, LOCKSTEP, Lab};
 use crate::{AWKWARD, peer, poll};
 
 const PYTHON: &str = "TESTBED_VIEWERS_PYTHON";
@@ -67,7 +67,10 @@ fn the_report_overlays_runs_with_their_marks_and_videos_and_names_stay_text() {
     let (lab, name) = (Lab::new(), "<script>alert(1)<!--");
     lab.train(name, "--video-steps 6 --stop-at 8");
     lab.train(name, "--video-steps 6");
-    lab.train("other", "--stop-at 2 --set optimizer.skip_grad_norm=0.001 --set wandb.notes=</td><script>alert(2)</script>");
+    lab.train(
+        "other",
+        "--stop-at 2 --set optimizer.skip_grad_norm=0.001 --set wandb.notes=</td><script>alert(2)</script>",
+    );
     lab.ok(&format!("report {name} other --out page.html"));
     let page = look(&lab, "open_report.py", "page.html");
 
@@ -80,7 +83,8 @@ fn the_report_overlays_runs_with_their_marks_and_videos_and_names_stay_text() {
     assert_eq!(page["differing"], json!(["eval.video_steps", "optimizer.skip_grad_norm", "wandb.notes"]));
     let reading = format!("{:.3} at step 2", lab.metrics("other")[1]["train/loss"].as_f64().unwrap());
     assert_eq!(page["reading"][1], reading);
-    for text in ["of wall time", "worst samples", "(gradient norm", "<script>alert(2)</script>", "optimizer.lr = 0.002"] {
+    for text in ["of wall time", "worst samples", "(gradient norm", "<script>alert(2)</script>", "optimizer.lr = 0.002"]
+    {
         assert!(page["text"].as_str().unwrap().contains(text), "{text}");
     }
 }

@@ -55,7 +55,9 @@ fn rejected() -> String {
 }
 
 fn wait_for_step(project: &str, step: u64) {
-    poll("the server to have the step", || folder_of(project).exists() && Stored::of(project).steps().last() >= Some(&step));
+    poll("the server to have the step", || {
+        folder_of(project).exists() && Stored::of(project).steps().last() >= Some(&step)
+    });
 }
 
 fn start(lab: &Lab, project: &str, line: &str) -> Running {
@@ -67,7 +69,9 @@ fn start(lab: &Lab, project: &str, line: &str) -> Running {
 fn assert_as_official(lab: &Lab, project: &str, rows: &str, run: &str) {
     let (official, videos) = (format!("{project}-official"), format!("{run}/videos"));
     lab.write("rows.jsonl", rows);
-    lab.spawn(peer("TESTBED_WANDB_PYTHON", "log_with_wandb.py").args(["rows.jsonl", &videos, &official])).finish().exited(0);
+    lab.spawn(peer("TESTBED_WANDB_PYTHON", "log_with_wandb.py").args(["rows.jsonl", &videos, &official]))
+        .finish()
+        .exited(0);
     let [ours, theirs] = [project, &official].map(|project| Stored::of(project).content());
     assert_eq!((ours.0.len(), theirs.0.len()), (rows.lines().count(), rows.lines().count()));
     ours.0.iter().zip(&theirs.0).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
@@ -127,7 +131,10 @@ fn one_run_stays_one_across_a_dead_rank_a_kill_and_a_signal() {
     assert_eq!(Stored::of(project).run()["state"], "preempted");
     let last = lab.status("run")["step"].as_u64().unwrap() + 3;
     lab.train("run", &format!("{flags} --stop-at {last}"));
-    assert_eq!((Stored::of(project).steps(), &Stored::of(project).run()["state"]), ((1..=last).collect(), &json!("finished")));
+    assert_eq!(
+        (Stored::of(project).steps(), &Stored::of(project).run()["state"]),
+        ((1..=last).collect(), &json!("finished"))
+    );
 
     // A step that was taken twice has the timings of the first time.
     let history = Stored::of(project).rows("wandb-history.jsonl");
@@ -136,7 +143,12 @@ fn one_run_stays_one_across_a_dead_rank_a_kill_and_a_signal() {
         row.as_object_mut().unwrap().extend(timings);
         format!("{row}\n")
     };
-    assert_as_official(&lab, project, &lab.metrics("run").into_iter().zip(&history).map(with_timings).collect::<String>(), "run");
+    assert_as_official(
+        &lab,
+        project,
+        &lab.metrics("run").into_iter().zip(&history).map(with_timings).collect::<String>(),
+        "run",
+    );
     assert_keyless(&lab, &log, &variable("WANDB_API_KEY"));
     assert_eq!(rejected(), before);
 }
@@ -166,17 +178,22 @@ fn a_failed_offline_run_is_uploaded_later_with_the_key_in_netrc() {
     let (lab, project) = (Lab::new(), "offline é 007");
     let wild = "--set optimizer.lr=1e6 --set optimizer.weight_decay=100 --set optimizer.skip_grad_norm=1e38";
     let line = train("run", &format!("--steps 100 {wild} --set optimizer.max_skips=3"));
-    let variables = [("WANDB_MODE", "offline"), ("WANDB_PROJECT", project), ("WANDB_TAGS", "a b, 2"), ("WANDB_NAME", "1e5")];
+    let variables =
+        [("WANDB_MODE", "offline"), ("WANDB_PROJECT", project), ("WANDB_TAGS", "a b, 2"), ("WANDB_NAME", "1e5")];
     lab.start_with(&line, &variables).finish().exited(1).says_once(&["W&B is offline"]);
     assert!(!folder_of(project).exists());
 
     let key = variable("WANDB_API_KEY");
-    let sync = || lab.start_with("sync run", &[("WANDB_API_KEY", ""), ("HOME", lab.path("home").to_str().unwrap())]).finish();
+    let sync =
+        || lab.start_with("sync run", &[("WANDB_API_KEY", ""), ("HOME", lab.path("home").to_str().unwrap())]).finish();
     sync().failed(2, &["no W&B key", "wandb login"]);
     lab.write("home/.netrc", format!("machine 127.0.0.1:8080\r\n  login user\r\n  password {key}\r\n"));
     let log = sync().exited(0).stderr;
     let run = Stored::of(project).run();
-    assert_eq!([&run["state"], &run["tags"], &run["displayName"]], [&json!("failed"), &json!(["a b", "2"]), &json!("1e5")]);
+    assert_eq!(
+        [&run["state"], &run["tags"], &run["displayName"]],
+        [&json!("failed"), &json!(["a b", "2"]), &json!("1e5")]
+    );
     assert_eq!(Stored::of(project).content().1[0]["train/grad_norm"], "NaN");
     assert_as_official(&lab, project, &lab.ok("metrics run").stdout, "run");
     assert_keyless(&lab, &log, &key);

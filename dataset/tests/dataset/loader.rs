@@ -120,7 +120,8 @@ fn an_excluded_episode_is_replaced_from_its_step_on_and_no_other_sample_moves() 
         Mixture::from(&made.dataset).excluding(entries.iter().map(exclusion).collect())
     };
     let mixture = excluding(&[(1, 5), (2, 20)]).unwrap();
-    let (plain, whole) = (batches(&made.dataset, one_rank(7), 45).unwrap(), batches(&mixture, one_rank(7), 45).unwrap());
+    let (plain, whole) =
+        (batches(&made.dataset, one_rank(7), 45).unwrap(), batches(&mixture, one_rank(7), 45).unwrap());
     for (step, (plain, batch)) in plain.iter().zip(&whole).enumerate() {
         let is_out = |episode| (episode == 1 && step >= 5) || (episode == 2 && step >= 20);
         assert!(plain.iter().zip(batch).all(|(old, new)| !is_out(new.episode) && (old == new) != is_out(old.episode)));

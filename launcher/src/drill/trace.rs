@@ -50,6 +50,7 @@ impl Traced {
     pub fn start(arguments: &[String], log: &Path) -> Result<Traced> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["train", "--trace"]).args(arguments).stdout(Stdio::piped()).stderr(File::create(log)?);
+        command.env("WANDB_MODE", "disabled");
         let (mut supervisor, (forward, moments)) = (command.spawn()?, mpsc::channel());
         let inbox = Inbox::new(supervisor.stdout.take().context("the output is piped")?);
         std::thread::spawn(move || inbox.drain(|moment| drop(forward.send((Instant::now(), moment)))));

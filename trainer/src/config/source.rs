@@ -67,12 +67,14 @@ impl ConfigSource {
         Self::of_layers(vec![Layer { origin: format!("the config of {url}"), values }], settings)
     }
 
-    /// With the `WANDB_*` variables, for the keys that nothing else sets.
+    /// With the `WANDB_*` variables, for the keys that are left empty.
     pub fn with_variables(mut self) -> Self {
         for (key, variable) in VARIABLES {
-            if let Some(text) = std::env::var(variable).ok().filter(|text| !text.trim().is_empty()) {
+            let set = self.layers.iter().rev().find_map(|layer| layer.values.get(key));
+            let is_empty = set.is_none_or(|value| *value == "" || value.as_array().is_some_and(Vec::is_empty));
+            if let Some(text) = std::env::var(variable).ok().filter(|_| is_empty) {
                 let values = [(key.into(), for_key(key, text.into()))].into();
-                self.layers.insert(1, Layer { origin: variable.into(), values });
+                self.layers.push(Layer { origin: variable.into(), values });
             }
         }
         self

@@ -135,7 +135,8 @@ fn lists_and_names_mean_what_was_typed() {
     assert_refused(config("fact_base", &["data.exclude=[-1]"]), &["`data.exclude`", "-1 is not an episode"]);
     assert_refused(config("fact_base", &["data.exclude=7,7@3"]), &["episode 7 twice"]);
 
-    let settings = ["wandb.project=007", "wandb.name=1e5", "wandb.notes=a\u{2028}b \"c\"\nd", "wandb.tags=x, 2"].map(String::from);
+    let settings =
+        ["wandb.project=007", "wandb.name=1e5", "wandb.notes=a\u{2028}b \"c\"\nd", "wandb.tags=x, 2"].map(String::from);
     let source = ConfigSource::read("fact_base", &settings).unwrap();
     let WandbConfig { project, name, tags, .. } = source.resolve().unwrap().wandb;
     assert_eq!((&*project, &*name, tags), ("007", "1e5", vec!["x".into(), "2".into()]));
