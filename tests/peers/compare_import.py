@@ -62,7 +62,7 @@ def episodes(root: Path, cameras: list[str]) -> Iterator[tuple[int, Episode]]:
 
 def decode(source: str, shape: tuple[int, ...], data: bytes | None = None) -> Floats:
     """Every frame from the start, at full size, and then averaged here to 20 x 40."""
-    command = ["ffmpeg", "-v", "error", "-i", source, "-vsync", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24"]
+    command = ["ffmpeg", "-v", "error", "-i", source, "-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24"]
     pixels = subprocess.run([*command, "-"], input=data, capture_output=True, check=True).stdout
     frames = np.frombuffer(pixels, np.uint8).reshape(-1, 20, shape[0] // 20, 40, shape[1] // 40, 3)
     return frames.sum(axis=2, dtype=np.uint32).sum(axis=3) / (shape[0] * shape[1] / 800)
