@@ -21,6 +21,7 @@ pub(crate) struct Manifest {
     pub robot: Robot,
     pub encoder: Encoder,
     pub statistics: Statistics,
+    /// In order of episode.
     pub skipped: Vec<Skipped>,
     pub warnings: Vec<String>,
     /// In order of episode.
@@ -30,6 +31,9 @@ pub(crate) struct Manifest {
     pub sketches: Option<File>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text: Option<Text>,
+    /// Each id from which episodes are of another recording, and its number. The first recording is 0.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_recordings: Vec<(u64, usize)>,
 }
 
 /// What turned the tiled views into latents. Latents of different identities must never be mixed.
@@ -64,7 +68,7 @@ pub(crate) struct Shard {
     /// Each frame at which the task changes, and the new task.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub later_tasks: Vec<(usize, String)>,
-    /// A hash of the recorded episode, by which an append knows it again.
+    /// A hash of the recorded values, by which an append knows it again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
 }
@@ -157,6 +161,24 @@ impl Manifest {
     /// Those that belong to no one episode.
     pub fn shared_files(&self) -> impl Iterator<Item = &File> {
         self.text.iter().flat_map(|text| &text.files).map(|text| &text.file).chain(&self.sketches)
+    }
+
+    pub fn shard(&self, episode: u64) -> Option<&Shard> {
+        self.shards.binary_search_by_key(&episode, |shard| shard.episode).ok().map(|at| &self.shards[at])
+    }
+
+    pub fn has_skipped(&self, episode: u64) -> bool {
+        self.skipped.binary_search_by_key(&episode, |skipped| skipped.episode).is_ok()
+    }
+
+    /// The id after all that are taken or skipped.
+    pub fn next_id(&self) -> u64 {
+        let last = self.shards.last().map(|shard| shard.episode);
+        last.max(self.skipped.last().map(|skipped| skipped.episode)).map_or(0, |last| last + 1)
+    }
+
+    pub fn recording_of(&self, episode: u64) -> usize {
+        self.later_recordings.iter().rfind(|(from, _)| *from <= episode).map_or(0, |&(_, number)| number)
     }
 
     /// Each once, sorted.

@@ -23,8 +23,8 @@ pub(crate) struct Writer {
     pub store: Store,
     pub robot: Robot,
     pub encoder: Encoder,
+    pub stride: usize,
     layout: Layout,
-    stride: usize,
 }
 
 pub(crate) fn check_stride(stride: usize) -> Result<()> {
@@ -95,6 +95,7 @@ impl Writer {
             shards,
             sketches: Some(self.put(SKETCHES, "columns", "bin", tally.to_bytes())?),
             text: None,
+            later_recordings: Vec::new(),
         })
     }
 

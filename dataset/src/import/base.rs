@@ -1,71 +1,121 @@
 //! The dataset that an append adds to.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use super::or_skipped;
+use super::identity::Identity;
+use super::numbering::{all_ids, known_ids};
+use super::recording::Entry;
 use super::source::Source;
-use super::survey::Usable;
 use crate::error::require;
-use crate::{Dataset, Encoder, Error, Result, Robot};
+use crate::manifest::Manifest;
+use crate::workers::in_parallel;
+use crate::writer::Writer;
+use crate::{Dataset, Encoder, Error, Result, Robot, View};
 
 pub(super) struct Base {
     pub dataset: Dataset,
-    /// Added to the recording's ids, so that they are not those of other episodes.
-    pub offset: u64,
-    origins: HashSet<String>,
+    /// From the recording's id to the dataset's, for each episode that the dataset lacks.
+    pub new_ids: HashMap<u64, u64>,
+    /// Its number among the dataset's recordings.
+    recording: usize,
+    pub warning: Option<String>,
 }
 
 impl Base {
-    pub fn new(dataset: Dataset, source: &Source, robot: &Robot, encoder: &Encoder) -> Result<Base> {
-        let (url, manifest) = (dataset.url(), dataset.manifest());
+    /// Reads all tables, since every part must give an episode the same id.
+    pub fn new(dataset: Dataset, source: &Source, writer: &Writer) -> Result<Base> {
+        let (url, manifest, entries) = (dataset.url(), dataset.manifest(), &source.entries);
         require!(manifest.sketches.is_some(), "{url} has format 1, which cannot grow; import it again to a new --out");
-        if let Some(difference) = difference(&dataset, robot, encoder) {
+        if let Some(difference) = difference(&dataset, writer) {
             return Err(Error::Invalid(format!(
                 "cannot append {} to {url}, as {difference}; \
                  give the flags of the first import, or make it a dataset of its own and train on both",
                 source.url()
             )));
         }
-        let last = manifest.shards.last().expect("a dataset has episodes");
-        // A recording that has grown keeps its ids. It is known by the last episode that the dataset has.
-        let same_id = source.entries.iter().find(|entry| entry.id == last.episode);
-        let origin = same_id.map(|entry| or_skipped(entry, source.table(entry).map(|table| table.origin(entry))));
-        let has_grown = origin.transpose()?.is_some_and(|origin| origin.ok() == last.origin);
-        let next = manifest.skipped.iter().map(|skipped| skipped.episode).fold(last.episode, u64::max) + 1;
-        let offset = if has_grown || source.entries[0].id >= next { 0 } else { next };
-        Ok(Base { offset, origins: origins(&dataset), dataset })
+        let identities = in_parallel(entries, |entry| Identity::read(source, entry))?;
+        let origins = Vec::from_iter(identities.iter().map(|identity| Some(identity.as_ref()?.origin.as_str())));
+        let (known, mut new_ids) = (known_ids(manifest, entries, &origins), HashMap::new());
+        for (at, id) in
+            all_ids(manifest, entries, &known).into_iter().enumerate().filter(|&(at, _)| known[at].is_none())
+        {
+            require!(
+                origins[at].is_none() || manifest.shard(id).is_none(),
+                "episode {} has changed since it went into {url}, or another has taken its place, \
+                 and an append replaces nothing; import to a new --out",
+                entries[at].id
+            );
+            new_ids.insert(entries[at].id, id);
+        }
+        let (all, new) = (entries.len(), new_ids.len());
+        tracing::info!("of the recording's {all} episodes, {} are in {url} and {new} are new", all - new);
+
+        let another = || manifest.later_recordings.iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
+        let recording = known.iter().flatten().last().map_or_else(another, |&id| manifest.recording_of(id));
+        let warning = reworded(manifest, &identities, &known);
+        Ok(Base { dataset, new_ids, recording, warning })
     }
 
-    /// Whether the dataset has this episode. It may not have another one under its id.
-    pub fn has(&self, episode: &Usable) -> Result<bool> {
-        let (is_known, id) = (self.origins.contains(&episode.origin), episode.entry.id + self.offset);
-        require!(
-            is_known || self.dataset.manifest().shards.binary_search_by_key(&id, |shard| shard.episode).is_err(),
-            "episode {id} has changed since it went into {}, and an append replaces nothing; import to a new --out",
-            self.dataset.url()
-        );
-        Ok(is_known)
+    pub fn lacks(&self, entry: &Entry) -> bool {
+        self.new_ids.contains_key(&entry.id)
+    }
+
+    /// Whether an earlier import has taken or skipped each of the recording's episodes.
+    pub fn has_seen_all(&self) -> bool {
+        self.new_ids.values().all(|&id| id < self.dataset.manifest().next_id())
+    }
+
+    /// Completes the next version, whose skipped episodes still have the recording's ids.
+    pub fn carry_over(&self, next: &mut Manifest) {
+        let (earlier, mut skipped) = (self.dataset.manifest(), std::mem::take(&mut next.skipped));
+        skipped.iter_mut().for_each(|skipped| skipped.episode = self.new_ids[&skipped.episode]);
+        skipped.extend(earlier.skipped.iter().cloned());
+        skipped.sort_by_key(|skipped| skipped.episode);
+        skipped.dedup_by_key(|skipped| skipped.episode);
+        skipped.retain(|skipped| next.shard(skipped.episode).is_none());
+        next.skipped = skipped;
+
+        next.later_recordings.clone_from(&earlier.later_recordings);
+        let from = earlier.next_id();
+        if next.next_id() > from && earlier.recording_of(from) != self.recording {
+            next.later_recordings.push((from, self.recording));
+        }
     }
 }
 
-pub(super) fn origins(dataset: &Dataset) -> HashSet<String> {
-    dataset.manifest().shards.iter().filter_map(|shard| shard.origin.clone()).collect()
+fn reworded(manifest: &Manifest, identities: &[Option<Identity>], known: &[Option<u64>]) -> Option<String> {
+    let pairs = identities.iter().zip(known).filter_map(|(now, &id)| Some((now.as_ref()?, manifest.shard(id?)?)));
+    let mut changed = pairs.filter(|(now, shard)| !now.has_tasks_of(shard));
+    let (now, shard) = changed.next()?;
+    Some(format!(
+        "episodes that keep their old task: {}, such as episode {} with {:?}, where the recording now has {:?}; \
+         to change them, import to a new --out",
+        1 + changed.count(),
+        shard.episode,
+        Vec::from_iter(shard.tasks()),
+        now.tasks
+    ))
 }
 
-/// What keeps episodes of this robot and encoder out of a dataset.
-pub(super) fn difference(dataset: &Dataset, robot: &Robot, encoder: &Encoder) -> Option<String> {
-    let describe = |robot: &Robot, encoder: &Encoder| {
-        [
-            ("encoder is", encoder.identity.clone()),
-            ("state is", robot.state_names.join(", ")),
-            ("action is", robot.action_names.join(", ")),
-            ("actions are", robot.actions.to_string()),
-            ("touch is", robot.touch.map_or("none".into(), |touch| format!("{} × {}", touch.fingers, touch.channels))),
-            ("views are", format!("{:?}", Vec::from_iter(robot.cameras.iter().map(|camera| camera.view)))),
-        ]
-    };
-    let mut pairs = describe(robot, encoder).into_iter().zip(describe(dataset.robot(), dataset.encoder()));
+/// What keeps the shards of this writer out of a dataset.
+pub(super) fn difference(dataset: &Dataset, writer: &Writer) -> Option<String> {
+    let trained_on = dataset.manifest().shards.iter().find(|shard| !shard.held_out);
+    let old = describe(dataset.robot(), dataset.encoder(), trained_on.map_or(writer.stride, |shard| shard.stride));
+    let mut pairs = describe(&writer.robot, &writer.encoder, writer.stride).into_iter().zip(old);
     pairs
         .find(|(new, old)| new != old)
         .map(|((what, new), (_, old))| format!("its {what} {new}, and the dataset's {old}"))
+}
+
+fn describe(robot: &Robot, encoder: &Encoder, stride: usize) -> [(&'static str, String); 7] {
+    let camera = |view| robot.cameras.iter().find(|camera| camera.view == view).map_or("none", |camera| &camera.name);
+    [
+        ("encoder is", encoder.identity.clone()),
+        ("state is", robot.state_names.join(", ")),
+        ("action is", robot.action_names.join(", ")),
+        ("actions are", robot.actions.to_string()),
+        ("touch is", robot.touch.map_or("none".into(), |touch| format!("{} × {}", touch.fingers, touch.channels))),
+        ("cameras are", View::ALL.map(camera).join(",")),
+        ("stride is", stride.to_string()),
+    ]
 }

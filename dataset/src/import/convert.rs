@@ -4,6 +4,7 @@ use half::f16;
 use image::{RgbImage, imageops};
 
 use super::frames::{self, Frames, Playing, VIEW_HEIGHT, VIEW_WIDTH};
+use super::identity::contents;
 use super::options::{FrameEncoder, Latents};
 use super::precomputed::read_latents;
 use super::recording::{Entry, Table};
@@ -16,14 +17,16 @@ const TILES_AT_ONCE: usize = 8;
 
 type Views<'a> = Vec<(View, Box<dyn Frames + 'a>)>;
 
-/// Returns the episode, under the id `id`, and what is odd about it.
-pub(super) fn convert(
-    source: &Source,
-    entry: &Entry,
-    id: u64,
-    held_out: bool,
-    threads: usize,
-) -> Result<(Episode, Vec<String>)> {
+pub(super) struct Converted {
+    pub episode: Episode,
+    /// What is odd about it.
+    pub warnings: Vec<String>,
+    /// For its receipt.
+    pub contents: String,
+}
+
+/// The episode gets the id `id`.
+pub(super) fn convert(source: &Source, entry: &Entry, id: u64, held_out: bool, threads: usize) -> Result<Converted> {
     let table = source.table(entry)?;
     let (grid, mut warnings) = (&table.grid, table.warnings.clone());
     let mut film = |views: Views| {
@@ -60,9 +63,10 @@ pub(super) fn convert(
 
     let resample = |series: &Series<f32>| series.select(grid.iter().copied());
     let (state, action) = (resample(&table.state.series), resample(&table.action.series));
-    let (touch, origin, Table { tasks, .. }) = (table.touch.as_ref().map(resample), Some(table.origin(entry)), &table);
+    let (touch, origin, Table { tasks, .. }) = (table.touch.as_ref().map(resample), Some(table.origin()), &table);
     let (task, later_tasks) = (tasks[0].1.clone(), tasks[1..].to_vec());
-    Ok((Episode { id, task, later_tasks, origin, state, action, touch, latent, head_camera }, warnings))
+    let episode = Episode { id, task, later_tasks, origin, state, action, touch, latent, head_camera };
+    Ok(Converted { contents: contents(source, &table, &episode.latent), episode, warnings })
 }
 
 fn paint(views: &mut Views, grid: &[usize]) -> Result<Series<f16>> {

@@ -1,41 +1,46 @@
 //! One process's share of an import: from surveyed episodes to shards and receipts.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::base::Base;
-use super::convert::convert;
-use super::options::{ImportOptions, Instructions, Part};
+use super::convert::{Converted, convert};
+use super::identity::read_contents;
+use super::instructions::Wording;
+use super::options::{ImportOptions, Part};
 use super::precomputed::latents_key;
 use super::probe::Probe;
-use super::receipts::{Outcome, Receipt, Receipts, Written};
+use super::receipts::{Listing, Outcome, Receipt, Receipts, Written};
 use super::recording::Entry;
 use super::source::Source;
-use super::survey::{Survey, Usable};
-use super::text_cache::TextCache;
-use super::{or_skipped, unusable};
+use super::survey::{Survey, survey};
+use super::{mapping, or_skipped, unusable};
 use crate::error::require;
 use crate::tally::Tally;
 use crate::workers::{in_parallel, workers};
 use crate::writer::Writer;
-use crate::{Dataset, Error, Progress, Result, Skipped, Store, TextEncoder, manifest};
+use crate::{Dataset, Progress, Result, Skipped, Store, manifest};
 
 /// Where there are fewer episodes than cores, the decoders take the rest.
 const MOST_DECODER_THREADS: usize = 8;
+/// Of the episodes that were skipped before, a part tries this many without the others.
+const MOST_RETRIED_ALONE: usize = 16;
 
 pub(super) struct Job<'a> {
     pub source: &'a Source,
     pub options: &'a ImportOptions,
     pub base: Option<Base>,
+    /// Those that the dataset lacks, which the parts share.
+    pub entries: Vec<&'a Entry>,
     pub writer: Writer,
     pub receipts: Receipts,
-    pub text: Option<Arc<dyn TextEncoder>>,
+    pub text: Option<Wording>,
     /// About the whole recording.
     pub warnings: Vec<String>,
 }
 
 impl<'a> Job<'a> {
-    /// `base` is the dataset to append to.
+    /// Logs the mapping. `base` is the dataset to append to.
     pub fn new(
         source: &'a Source,
         probe: &Probe,
@@ -43,69 +48,90 @@ impl<'a> Job<'a> {
         store: Store,
         base: Option<Dataset>,
     ) -> Result<Job<'a>> {
-        let (robot, encoder) = (probe.robot.clone(), source.encoder());
-        let base = base.map(|dataset| Base::new(dataset, source, &robot, &encoder)).transpose()?;
         let mut warnings = [&source.warnings[..], &probe.warnings].concat();
-        let text = text_encoder(source, options, base.as_ref().map(|base| &base.dataset), &mut warnings)?;
+        let text = Wording::choose(source, options, base.as_ref(), &mut warnings)?;
+        mapping::describe(source, &probe.robot, text.as_ref()).iter().for_each(|line| tracing::info!("{line}"));
+
+        let writer = Writer::new(store, probe.robot.clone(), source.encoder(), options.stride)?;
         let (program, columns) = (env!("CARGO_PKG_VERSION"), Vec::from_iter(source.columns.all()));
-        let earlier = base.as_ref().map(|base| (base.dataset.fingerprint(), base.offset));
-        let settings = (program, &robot, &encoder, columns, source.info.fps, options.stride, earlier);
-        let receipts = Receipts::new(&store, &manifest::hash_of(&settings));
-        let writer = Writer::new(store, robot, encoder, options.stride)?;
-        Ok(Job { source, options, base, writer, receipts, text, warnings })
+        let earlier = base.as_ref().map(Dataset::fingerprint);
+        let settings = (program, &writer.robot, &writer.encoder, columns, source.info.fps, options.stride, earlier);
+        let receipts = Receipts::new(&writer.store, &manifest::hash_of(&settings));
+
+        let base = base.map(|dataset| Base::new(dataset, source, &writer)).transpose()?;
+        let entries =
+            source.entries.iter().filter(|entry| base.as_ref().is_none_or(|base| base.lacks(entry))).collect();
+        Ok(Job { source, options, base, entries, writer, receipts, text, warnings })
     }
 
-    /// An episode's id in the dataset.
+    /// The id that an episode gets in the dataset.
     pub fn id(&self, entry: &Entry) -> u64 {
-        entry.id + self.offset()
+        self.base.as_ref().map_or(entry.id, |base| base.new_ids[&entry.id])
     }
 
-    pub fn offset(&self) -> u64 {
-        self.base.as_ref().map_or(0, |base| base.offset)
+    /// The one that this import writes.
+    pub fn version(&self) -> u32 {
+        self.base.as_ref().map_or(0, |base| base.dataset.version()) + 1
     }
 
-    /// Leaves a receipt for each surveyed episode. What an earlier try has finished is not done again.
-    pub fn convert_all(&self, survey: &Survey, part: Part, progress: Progress) -> Result<()> {
-        let (mut new, mut settled) = (Vec::new(), Vec::new());
-        for episode in &survey.usable {
-            match self.base.as_ref().map_or(Ok(false), |base| base.has(episode))? {
-                true => settled.push((episode.entry, None)),
-                false => new.push(episode),
+    /// Surveys a part's share, and returns the part that it turns out to be.
+    pub fn share(&self, probe: &Probe, part: Part) -> Result<(Part, Survey<'a>)> {
+        // A task may be run again after its append has finished, and would wait for the others in vain.
+        if part.count > 1 && self.base.as_ref().is_some_and(Base::has_seen_all) {
+            let all = survey(self.source, probe, &self.entries)?;
+            if all.usable.len() <= MOST_RETRIED_ALONE {
+                return Ok((Part::WHOLE, all));
             }
         }
+        Ok((part, survey(self.source, probe, part.of(&self.entries))?))
+    }
+
+    /// The outcome of each surveyed episode, by the recording's id. What an earlier try has finished is not done again.
+    pub fn convert_all(&self, survey: &Survey, part: Part, progress: Progress) -> Result<HashMap<u64, Outcome>> {
+        let new = &survey.usable;
         // Only a guess, as videos can yet fail and other parts are not in view. The last step puts it right.
         let held_out = if part.index + 1 == part.count { self.options.held_out_of(new.len() * part.count) } else { 0 };
         if part.count == 1 {
             self.check_split(new.len())?;
         }
         self.writer.check_room(new.iter().map(|episode| episode.steps))?;
+        self.text.iter().try_for_each(|text| text.check(survey, self.base.as_ref().map(|base| &base.dataset)))?;
         let first_held_out = new.get(new.len().saturating_sub(held_out)).map_or(u64::MAX, |episode| episode.entry.id);
 
         let (listing, done, reused) = (self.receipts.list()?, AtomicU64::new(0), AtomicU64::new(0));
         progress(0, new.len() as u64);
-        in_parallel(&new, |episode| {
-            let earlier = listing.get(episode.entry.id, &self.files_of(episode.entry))?;
-            if earlier.is_some_and(|receipt| is_of(&receipt.outcome, episode)) {
-                reused.fetch_add(1, Relaxed);
-            } else {
-                self.convert(episode.entry, &episode.timing, episode.entry.id >= first_held_out, new.len())?;
-            }
+        let converted = in_parallel(new, |episode| {
+            let outcome = match self.earlier_outcome(&listing, episode.entry)? {
+                Some(written @ Outcome::Written(_)) => {
+                    reused.fetch_add(1, Relaxed);
+                    written
+                }
+                _ => self.convert(episode.entry, episode.entry.id >= first_held_out, new.len())?,
+            };
             progress(done.fetch_add(1, Relaxed) + 1, new.len() as u64);
-            Ok(())
+            Ok((episode.entry.id, outcome))
         })?;
         if let reused @ 1.. = reused.into_inner() {
             tracing::info!("an earlier try had converted {reused} of the {} episodes", new.len());
         }
 
-        let entry = |id| &self.source.entries[self.source.entries.partition_point(|entry| entry.id < id)];
-        settled.extend(survey.skipped.iter().map(|skipped| (entry(skipped.episode), Some(skipped.reason.clone()))));
-        let record = |(entry, reason): &(&Entry, Option<String>)| {
-            self.record(entry, reason.clone().map_or(Outcome::Known, Outcome::Skipped)).map(drop)
-        };
-        in_parallel(&settled, record).map(drop)
+        let skipped = in_parallel(&survey.skipped, |Skipped { episode, reason }| {
+            let entry = self.entries[self.entries.partition_point(|entry| entry.id < *episode)];
+            // Only another part would read this receipt.
+            let outcome =
+                if part.count > 1 { self.skip(entry, reason.clone())? } else { Outcome::Skipped(reason.clone()) };
+            Ok((entry.id, outcome))
+        })?;
+        Ok(converted.into_iter().chain(skipped).collect())
     }
 
-    pub fn check_split(&self, usable: usize) -> Result<()> {
+    /// `None` unless there is a receipt, and the episode is still as it was then.
+    pub fn earlier_outcome(&self, listing: &Listing, entry: &Entry) -> Result<Option<Outcome>> {
+        let Some(receipt) = listing.get(entry.id, &self.files_of(entry))? else { return Ok(None) };
+        Ok((receipt.contents == read_contents(self.source, entry)?).then_some(receipt.outcome))
+    }
+
+    fn check_split(&self, usable: usize) -> Result<()> {
         let holdout = self.options.held_out_of(usable);
         require!(
             holdout < usable || self.base.is_some(),
@@ -115,73 +141,36 @@ impl<'a> Job<'a> {
     }
 
     /// Converts one of `among` episodes, and records the outcome.
-    pub fn convert(&self, entry: &Entry, timing: &str, held_out: bool, among: usize) -> Result<Outcome> {
+    pub fn convert(&self, entry: &Entry, held_out: bool, among: usize) -> Result<Outcome> {
         let threads = (workers() / among).clamp(1, MOST_DECODER_THREADS);
-        let outcome = match or_skipped(entry, convert(self.source, entry, self.id(entry), held_out, threads))? {
-            Ok((episode, warnings)) => {
+        match or_skipped(entry, convert(self.source, entry, self.id(entry), held_out, threads))? {
+            Ok(Converted { episode, warnings, contents }) => {
                 let tally = (!held_out).then(|| Tally::of(&self.writer.robot, &episode));
                 let tally = tally.map(|tally| self.receipts.put_tally(&self.writer, entry.id, &tally)).transpose()?;
                 let shard = self.writer.write(episode, held_out)?;
-                Outcome::Written(Box::new(Written { shard, timing: timing.into(), tally, warnings }))
+                self.record(entry, Some(contents), Outcome::Written(Box::new(Written { shard, tally, warnings })))
             }
-            Err(Skipped { reason, .. }) if self.options.skip_bad => Outcome::Skipped(reason),
-            Err(skipped) => return Err(unusable(self.source, &[skipped], true)),
-        };
-        self.record(entry, outcome)
+            Err(Skipped { reason, .. }) if self.options.skip_bad => self.skip(entry, reason),
+            Err(skipped) => Err(unusable(self.source, &[skipped], true)),
+        }
     }
 
-    fn record(&self, entry: &Entry, outcome: Outcome) -> Result<Outcome> {
-        let receipt = Receipt { files: self.files_of(entry), outcome };
+    fn skip(&self, entry: &Entry, reason: String) -> Result<Outcome> {
+        self.record(entry, read_contents(self.source, entry)?, Outcome::Skipped(reason))
+    }
+
+    fn record(&self, entry: &Entry, contents: Option<String>, outcome: Outcome) -> Result<Outcome> {
+        let receipt = Receipt { files: self.files_of(entry), contents, outcome };
         self.receipts.put(entry.id, &receipt).map(|()| receipt.outcome)
     }
 
     /// Changes when a file of the episode is added, removed or replaced.
-    pub fn files_of(&self, entry: &Entry) -> String {
+    fn files_of(&self, entry: &Entry) -> String {
         let Source { info, files, cameras, .. } = self.source;
         let file_of = |camera: usize| entry.clips.get(camera).and_then(|clip| clip.file);
         let videos =
             cameras.iter().enumerate().flat_map(|(at, camera)| info.video_keys(entry.id, file_of(at), &camera.name));
         let keys = info.table_keys(entry.id, entry.file).into_iter().chain(videos).chain([latents_key(entry)]);
-        manifest::hash_of(&(entry, Vec::from_iter(keys.map(|key| (files.size(&key), key)))))
+        manifest::hash_of(&(entry, self.id(entry), Vec::from_iter(keys.map(|key| (files.size(&key), key)))))
     }
-}
-
-fn is_of(outcome: &Outcome, episode: &Usable) -> bool {
-    let Outcome::Written(written) = outcome else { return false };
-    written.shard.origin.as_ref() == Some(&episode.origin) && written.timing == episode.timing
-}
-
-fn text_encoder(
-    source: &Source,
-    options: &ImportOptions,
-    base: Option<&Dataset>,
-    warnings: &mut Vec<String>,
-) -> Result<Option<Arc<dyn TextEncoder>>> {
-    let cached = || Ok(TextCache::read(source)?.map(|cache| Arc::new(cache) as Arc<dyn TextEncoder>));
-    let encoder = match &options.instructions {
-        Some(Instructions::None) => None,
-        Some(Instructions::Encoded(encoder)) => Some(encoder.clone()),
-        Some(Instructions::Precomputed) => {
-            let missing =
-                || Error::Invalid(format!("{} has no text_cache.npz; give --text-encoder umt5:PATH", source.url()));
-            Some(cached()?.ok_or_else(missing)?)
-        }
-        None if base.is_some_and(|base| base.text_encoding().is_none()) => None,
-        None => match cached() {
-            Err(Error::Invalid(cause)) => {
-                warnings.push(format!("the instructions are not encoded: {cause}"));
-                None
-            }
-            outcome => outcome?,
-        },
-    };
-    if let Some((base, earlier)) = base.and_then(|base| Some((base, base.text_encoding()?))) {
-        require!(
-            encoder.as_ref().is_some_and(|encoder| encoder.encoding() == *earlier),
-            "the instructions of {} are by {}; give that as --text-encoder",
-            base.url(),
-            earlier.identity
-        );
-    }
-    Ok(encoder)
 }

@@ -1,8 +1,9 @@
 //! What import takes from a recording, told to the user, or asked of them where names do not settle it.
 
 use super::columns::numeric;
+use super::instructions::Wording;
 use super::source::Source;
-use crate::{ActionKind, Encoder, Error, Result, Robot, View};
+use crate::{ActionKind, Error, Result, Robot, View};
 
 /// All open questions go into one message, so that the second attempt can succeed.
 #[derive(Default)]
@@ -33,7 +34,7 @@ impl Doubts {
 }
 
 /// Lines of a label and what it stands for.
-pub(super) fn describe(source: &Source, robot: &Robot, encoder: &Encoder) -> Vec<String> {
+pub(super) fn describe(source: &Source, robot: &Robot, text: Option<&Wording>) -> Vec<String> {
     let (info, columns) = (&source.info, &source.columns);
     let learnt = match robot.actions {
         ActionKind::Absolute | ActionKind::Velocity => "learnt as recorded",
@@ -53,7 +54,8 @@ pub(super) fn describe(source: &Source, robot: &Robot, encoder: &Encoder) -> Vec
         let camera = source.cameras.iter().find(|camera| camera.view == view);
         lines.push((label, camera.map_or("none".into(), |camera| camera.name.clone())));
     }
-    lines.push(("latents", encoder.identity.clone()));
+    lines.push(("latents", source.encoder().identity));
+    lines.push(("instructions", text.map_or("none".into(), |text| text.encoder.encoding().identity)));
     let used: Vec<&str> = columns.all().chain(source.cameras.iter().map(|camera| camera.name.as_str())).collect();
     let pictures = info.features.iter().filter(|(_, feature)| !feature.is_numeric()).map(|(name, _)| name.as_str());
     let unused: Vec<&str> = numeric(info).into_iter().chain(pictures).filter(|name| !used.contains(name)).collect();

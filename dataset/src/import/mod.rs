@@ -7,11 +7,16 @@
 mod base;
 mod cameras;
 mod columns;
+mod committed;
 mod convert;
 mod finish;
 mod frames;
+mod identity;
+mod instructions;
 mod job;
 mod mapping;
+mod npz;
+mod numbering;
 mod options;
 mod precomputed;
 mod probe;
@@ -26,12 +31,13 @@ use std::fmt;
 use crate::error::require;
 use crate::writer::{check_stride, occupied};
 use crate::{Dataset, Error, Progress, RATE_HZ, Result, Skipped, Store, manifest};
+use instructions::Wording;
 use job::Job;
 pub use options::{FrameEncoder, ImportOptions, Instructions, Latents, Part};
 use probe::Probe;
 use recording::Entry;
 use source::Source;
-use survey::{Survey, survey};
+use survey::survey;
 
 /// An error names this many unusable episodes.
 const NAMED: usize = 3;
@@ -39,8 +45,7 @@ const KEPT: &str = "the converted episodes are kept for the next try, and are no
 
 /// Imports LeRobot v2.0, v2.1 or v3.0 from a folder, a bucket or `hf://`. Progress is counted in episodes.
 pub fn import(source: &str, out: &str, options: &ImportOptions, progress: Progress) -> Result<Dataset> {
-    let disturbed = || Error::System(format!("another import has removed some work from {out}; run this one again"));
-    import_part(source, out, options, Part::WHOLE, progress)?.ok_or_else(disturbed)
+    Ok(import_part(source, out, options, Part::WHOLE, progress)?.expect("the only part waits for no other"))
 }
 
 /// Does one share of an import. Returns the dataset if all other shares are done too.
@@ -62,21 +67,20 @@ pub fn import_part(
 
     let source = Source::open(source, options)?;
     let probe = Probe::of(&source, options.actions)?;
-    mapping::describe(&source, &probe.robot, &source.encoder()).iter().for_each(|line| tracing::info!("{line}"));
     let job = Job::new(&source, &probe, options, store, base)?;
-    let survey = survey(&source, &probe, part.of(&source.entries))?;
-    let is_hopeless = survey.usable.is_empty() && part.count == 1;
+    if is_taken {
+        return job.finished_by_another()?.map(Some).ok_or_else(|| occupied(&job.writer.store));
+    }
+    let (part, survey) = job.share(&probe, part)?;
+    let is_hopeless = survey.skipped.len() == source.entries.len() && part.count == 1;
     if is_hopeless || (!options.skip_bad && !survey.skipped.is_empty()) {
         return Err(unusable(&source, &survey.skipped, !is_hopeless));
     }
-    if is_taken {
-        return finished_by_another(&job, &survey)?.map(Some).ok_or_else(|| occupied(&job.writer.store));
-    }
-    match job.convert_all(&survey, part, progress).and_then(|()| job.finish()) {
+    match job.convert_all(&survey, part, progress).and_then(|own| job.finish(own)) {
         Ok(Some(dataset)) => Ok(Some(dataset)),
         // A store that has just failed would only make us wait again.
         outcome @ Err(Error::Unavailable { .. }) => outcome,
-        outcome => match (finished_by_another(&job, &survey)?, outcome) {
+        outcome => match (job.finished_by_another()?, outcome) {
             (Some(dataset), _) => Ok(Some(dataset)),
             (None, Err(Error::Invalid(message))) if receipts::any_left(&job.writer.store)? => {
                 Err(Error::Invalid(format!("{message}\n{KEPT}")))
@@ -84,23 +88,6 @@ pub fn import_part(
             (None, outcome) => outcome,
         },
     }
-}
-
-/// The dataset, if another process has committed one that accounts for all surveyed episodes.
-fn finished_by_another(job: &Job, survey: &Survey) -> Result<Option<Dataset>> {
-    let (store, began_at) = (&job.writer.store, job.base.as_ref().map(|base| base.dataset.version()));
-    if manifest::newest(store)? <= began_at {
-        return Ok(None);
-    }
-    let dataset = Dataset::open_in(store.clone())?;
-    let (origins, skipped) = (base::origins(&dataset), &dataset.manifest().skipped);
-    let was_skipped = |entry| job.options.skip_bad && skipped.iter().any(|skipped| skipped.episode == job.id(entry));
-    let is_ours = base::difference(&dataset, &job.writer.robot, &job.writer.encoder).is_none()
-        && survey.usable.iter().all(|episode| origins.contains(&episode.origin) || was_skipped(episode.entry));
-    if is_ours {
-        receipts::remove_all(store);
-    }
-    Ok(is_ours.then_some(dataset))
 }
 
 /// What an import would take from a recording and find wrong with it, as far as shows without decoding.
@@ -112,15 +99,19 @@ pub struct DryRun {
 pub fn dry_run(source: &str, options: &ImportOptions) -> Result<DryRun> {
     let source = Source::open(source, options)?;
     let probe = Probe::of(&source, options.actions)?;
-    let Survey { usable, skipped } = survey(&source, &probe, &source.entries)?;
-    require!(!usable.is_empty(), "{}", unusable(&source, &skipped, false));
+    let mut warnings = [&source.warnings[..], &probe.warnings].concat();
+    let text = Wording::choose(&source, options, None, &mut warnings)?;
+    let survey = survey(&source, &probe, &Vec::from_iter(&source.entries))?;
+    let (usable, skipped) = (&survey.usable, &survey.skipped);
+    require!(!usable.is_empty(), "{}", unusable(&source, skipped, false));
+    text.iter().try_for_each(|text| text.check(&survey, None))?;
     let minutes = usable.iter().map(|episode| episode.steps as f64).sum::<f64>() / f64::from(RATE_HZ) / 60.0;
-    let mut lines = mapping::describe(&source, &probe.robot, &source.encoder());
+    let mut lines = mapping::describe(&source, &probe.robot, text.as_ref());
     let mut add = |label: &str, text: &str| lines.push(format!("{label:<12} {text}"));
     add("usable", &format!("{} episodes, {minutes:.1} min", usable.len()));
     skipped.iter().for_each(|Skipped { episode, reason }| add("unusable", &format!("episode {episode}: {reason}")));
-    source.warnings.iter().chain(&probe.warnings).for_each(|warning| add("warning", warning));
-    for episode in &usable {
+    warnings.iter().for_each(|warning| add("warning", warning));
+    for episode in usable {
         episode.warnings.iter().for_each(|warning| add("warning", &format!("episode {}: {warning}", episode.entry.id)));
     }
     Ok(DryRun { lines })

@@ -43,13 +43,14 @@ pub(super) fn read_latents(files: &Files, entry: &Entry, rows: usize, grid: &[us
     Ok(if shape[0] == rows { latents.select(grid.iter().copied()) } else { latents })
 }
 
-/// The values of a float16 or float32 array, in row-major order.
+/// The values of an array of floats, in row-major order.
 pub(super) fn halves(array: NpyFile<impl Read>) -> io::Result<Vec<f16>> {
     if array.order() != Order::C {
         return Err(io::Error::other("it is in Fortran order"));
     }
-    match array.try_data::<f16>() {
+    match array.try_data::<f16>().map_err(NpyFile::try_data::<f32>) {
         Ok(values) => values.collect(),
-        Err(array) => array.data::<f32>().map_err(io::Error::other)?.map(|value| value.map(f16::from_f32)).collect(),
+        Err(Ok(values)) => values.map(|value| value.map(f16::from_f32)).collect(),
+        Err(Err(array)) => array.data().map_err(io::Error::other)?.map(|value| value.map(f16::from_f64)).collect(),
     }
 }

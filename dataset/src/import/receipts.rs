@@ -14,8 +14,10 @@ const FOLDER: &str = "importing";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Receipt {
-    /// A hash of the episode's entry, and of its files' names and sizes, which every part can check.
+    /// A hash of the episode's entry, and of its files' names and sizes, and of its id in the dataset.
     pub files: String,
+    /// A hash of its rows and latents, if they could be read.
+    pub contents: Option<String>,
     pub outcome: Outcome,
 }
 
@@ -23,14 +25,11 @@ pub(super) struct Receipt {
 pub(super) enum Outcome {
     Written(Box<Written>),
     Skipped(String),
-    /// The dataset has it already.
-    Known,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Written {
     pub shard: Shard,
-    pub timing: String,
     /// `None` for a held-out episode.
     pub tally: Option<File>,
     pub warnings: Vec<String>,
@@ -75,6 +74,13 @@ impl Receipts {
         writer.put(&self.folder, &format!("episode-{episode:06}"), "bin", tally.to_bytes())
     }
 
+    /// Spares those of an append that is under way.
+    pub fn remove(&self) {
+        if self.store.delete_folder(&self.folder).and_then(|()| any_left(&self.store)).is_ok_and(|any| !any) {
+            remove_all(&self.store);
+        }
+    }
+
     pub fn list(&self) -> Result<Listing<'_>> {
         // A receipt is written after its files, so it is listed before them.
         let own = self.store.list(&self.folder)?.into_iter().map(|object| (object.key, object.size));
@@ -94,7 +100,7 @@ impl Listing<'_> {
             Outcome::Written(written) => {
                 written.shard.files().chain(&written.tally).all(|file| self.sizes.get(&file.key) == Some(&file.size))
             }
-            Outcome::Skipped(_) | Outcome::Known => true,
+            Outcome::Skipped(_) => true,
         };
         let receipt = bytes.and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok());
         Ok(receipt.filter(|receipt| receipt.files == files && is_whole(receipt)))

@@ -10,7 +10,7 @@ use super::probe::Probe;
 use super::recording::Entry;
 use super::source::Source;
 use crate::workers::{in_parallel, workers};
-use crate::{Result, Skipped, manifest};
+use crate::{Result, Skipped};
 
 /// For one ffmpeg, which opens them all at once.
 const MOST_VIDEOS_AT_ONCE: usize = 32;
@@ -23,18 +23,16 @@ pub(super) struct Survey<'a> {
 /// What is kept of a table until its episode is converted.
 pub(super) struct Usable<'a> {
     pub entry: &'a Entry,
-    pub origin: String,
-    /// A hash of its times and tasks, which the origin leaves out.
-    pub timing: String,
+    pub tasks: Vec<String>,
     pub steps: usize,
     pub warnings: Vec<String>,
-    rows_and_gaps: (usize, bool),
+    rows_and_holes: (usize, Option<&'static str>),
     /// Each needed camera's place, and its video.
     videos: Vec<(usize, String)>,
 }
 
-pub(super) fn survey<'a>(source: &Source, probe: &Probe, entries: &'a [Entry]) -> Result<Survey<'a>> {
-    let looks = in_parallel(entries, |entry| or_skipped(entry, look_at(source, probe, entry)))?;
+pub(super) fn survey<'a>(source: &Source, probe: &Probe, entries: &[&'a Entry]) -> Result<Survey<'a>> {
+    let looks = in_parallel(entries, |&entry| or_skipped(entry, look_at(source, probe, entry)))?;
     let counts = count_frames(source, looks.iter().flatten())?;
     let mut survey = Survey { usable: Vec::new(), skipped: Vec::new() };
     for look in looks {
@@ -59,10 +57,9 @@ fn look_at<'a>(source: &Source, probe: &Probe, entry: &'a Entry) -> Result<Usabl
     let videos = source.needed_videos().map(|camera| Ok((camera, video_key(source, entry, camera)?)));
     Ok(Usable {
         entry,
-        origin: table.origin(entry),
-        timing: manifest::hash_of(&(&table.grid, &table.tasks)),
+        tasks: table.texts(),
         steps: table.grid.len(),
-        rows_and_gaps: (table.rows(), table.has_gaps),
+        rows_and_holes: (table.rows(), table.holes),
         videos: videos.collect::<Result<_>>()?,
         warnings: table.warnings,
     })
@@ -87,7 +84,7 @@ fn check_videos<'a>(source: &Source, mut episode: Usable<'a>, counts: &Counts) -
     for (camera, key) in &episode.videos {
         if let Some(frames) = counts.get(key) {
             let clip = episode.entry.clips.get(*camera);
-            episode.warnings.extend(check_count(source, key, clip, episode.rows_and_gaps, frames.clone()?)?.1);
+            episode.warnings.extend(check_count(source, key, clip, episode.rows_and_holes, frames.clone()?)?.1);
         }
     }
     Ok(episode)

@@ -1,59 +1,56 @@
 //! `text_cache.npz` of FACT's layout. The names of its arrays are not published, so only a clear case is taken.
 
 use std::collections::HashMap;
-use std::io::{self, Cursor};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use npyz::NpyFile;
-use zip::ZipArchive;
 
-use super::precomputed::halves;
+use super::npz::{Array, Content, arrays};
 use super::source::Source;
+use crate::error::require;
 use crate::{Error, MAX_TOKENS, Result, TextEncoder, TextEncoding};
 
 const KEY: &str = "text_cache.npz";
-const MAX_UNPACKED_BYTES: u128 = 8 << 30;
+const CURE: &str = "encode the instructions anew with --text-encoder umt5:PATH";
 
 pub(super) struct TextCache {
     width: usize,
-    /// Without padding.
     tokens: HashMap<String, Vec<f16>>,
-}
-
-struct Array {
-    name: String,
-    shape: Vec<usize>,
-    content: Content,
-}
-
-enum Content {
-    Floats(Vec<f16>),
-    Integers(Vec<i64>),
-    Texts(Vec<String>),
-    Other,
+    /// Whether a mask or lengths have told the tokens from the padding.
+    is_masked: bool,
 }
 
 impl TextCache {
     /// `None` if there is no such file. [`Error::Invalid`] says why one cannot be used.
     pub fn read(source: &Source) -> Result<Option<TextCache>> {
         let Some(bytes) = source.files.store.get(KEY)? else { return Ok(None) };
-        let cure = "encode the instructions anew with --text-encoder umt5:PATH";
-        let arrays = arrays(&bytes).map_err(|error| Error::Invalid(format!("cannot read {KEY} ({error}); {cure}")))?;
-        let cache = by_name(&arrays, source).or_else(|| stacked(&arrays)).filter(TextCache::is_sound);
-        let listed = arrays.iter().take(8).map(|array| format!("{} {:?}", array.name, array.shape));
-        let listed = listed.collect::<Vec<_>>().join(", ");
+        let arrays = arrays(&bytes).map_err(|error| Error::Invalid(format!("cannot read {KEY} ({error}); {CURE}")))?;
+        let listed = arrays.iter().take(8).map(Array::to_string).collect::<Vec<_>>().join(", ");
         let unclear =
-            || Error::Invalid(format!("cannot tell which tokens of {KEY} ({listed}) are which task's; {cure}"));
-        cache.map(Some).ok_or_else(unclear)
+            || Error::Invalid(format!("cannot tell which tokens of {KEY} ({listed}) are which task's; {CURE}"));
+        let mut cache = by_name(&arrays, source).or_else(|| stacked(&arrays)).ok_or_else(unclear)?;
+        if !cache.is_masked {
+            require!(
+                !cache.may_hide_padding(),
+                "cannot tell the tokens of {KEY} ({listed}) from padding, as it has no mask; add one, or {CURE}"
+            );
+            cache.tokens.values_mut().for_each(|tokens| tokens.truncate(before_zeros(tokens, cache.width)));
+        }
+        let is_sound = |tokens: &Vec<f16>| (cache.width..=MAX_TOKENS * cache.width).contains(&tokens.len());
+        require!(
+            cache.tokens.values().all(is_sound),
+            "{KEY} ({listed}) does not have 1 to {MAX_TOKENS} tokens for each task; {CURE}"
+        );
+        Ok(Some(cache))
     }
 
-    fn is_sound(&self) -> bool {
-        self.tokens.values().all(|tokens| (self.width..=MAX_TOKENS * self.width).contains(&tokens.len()))
-    }
-
-    pub fn lacks<'a>(&self, tasks: &'a [String]) -> Option<&'a String> {
-        tasks.iter().find(|task| !self.tokens.contains_key(*task))
+    /// An encoder gives padding values like any other. Only zeros, or lengths that differ, show that there is none.
+    fn may_hide_padding(&self) -> bool {
+        let Some((task, first)) = self.tokens.iter().next() else { return false };
+        let is_full =
+            |tokens: &Vec<f16>| tokens.len() == first.len() && before_zeros(tokens, self.width) == first.len();
+        // A text has at most a token for each byte, one to begin it and one to end it.
+        self.tokens.values().all(is_full) && (self.tokens.len() > 1 || first.len() / self.width > task.len() + 2)
     }
 }
 
@@ -63,84 +60,75 @@ impl TextEncoder for TextCache {
     }
 
     fn encode(&self, tasks: &[String]) -> Result<Vec<Vec<f32>>> {
-        if let Some(task) = self.lacks(tasks) {
-            return Err(Error::Invalid(format!(
-                "{KEY} lacks the task {task:?}; use --text-encoder umt5:PATH, or none"
-            )));
-        }
-        Ok(tasks.iter().map(|task| self.tokens[task].to_f32_vec()).collect())
+        let of_task = |task: &String| {
+            let fault =
+                |has| Error::Invalid(format!("{KEY} {has} the task {task:?}; use --text-encoder umt5:PATH, or none"));
+            let tokens = self.tokens.get(task).ok_or_else(|| fault("lacks"))?;
+            match tokens.iter().all(|value| value.is_finite()) {
+                true => Ok(tokens.to_f32_vec()),
+                false => Err(fault("has values that are not finite as float16 for")),
+            }
+        };
+        tasks.iter().map(of_task).collect()
     }
 }
 
-/// One `[tokens, width]` array for each task, named by its text or its index.
+/// One `[tokens, width]` or `[1, tokens, width]` array for each task, named by its text or its index.
 fn by_name(arrays: &[Array], source: &Source) -> Option<TextCache> {
-    let named: HashMap<&str, &Array> = arrays.iter().map(|array| (array.name.as_str(), array)).collect();
+    let mut named: HashMap<&str, &Array> = arrays.iter().map(|array| (array.name.as_str(), array)).collect();
     let mut cache = None;
     for (index, task) in &source.tasks {
         let names = [task.clone(), index.to_string(), format!("task_{index}")];
-        let array = names.iter().find_map(|name| named.get(name.as_str()))?;
-        let (Content::Floats(values), &[_, width @ (1..)]) = (&array.content, &array.shape[..]) else { return None };
-        let cache = cache.get_or_insert(TextCache { width, tokens: HashMap::new() });
-        // Any further array could be a mask that we would fail to apply.
-        (width == cache.width && arrays.len() == source.tasks.len()).then_some(())?;
-        cache.tokens.insert(task.clone(), before_zeros(values, width).to_vec());
+        let Some(array) = names.iter().find_map(|name| named.remove(name.as_str())) else { continue };
+        let (Content::Floats(values), &([_, width @ (1..)] | [1, _, width @ (1..)])) =
+            (&array.content, &array.shape[..])
+        else {
+            return None;
+        };
+        let cache = cache.get_or_insert(TextCache { width, tokens: HashMap::new(), is_masked: false });
+        (width == cache.width).then_some(())?;
+        cache.tokens.insert(task.clone(), values.clone());
     }
-    cache
+    // Any further array could be a mask that we would fail to apply.
+    cache.filter(|_| named.is_empty())
 }
 
 /// One `[tasks, tokens, width]` array, the tasks' texts, and perhaps a mask or the lengths.
 fn stacked(arrays: &[Array]) -> Option<TextCache> {
-    let (mut all, mut texts, mut lengths) = (None, None, None);
-    for array in arrays {
-        let is_second = match (&array.content, &array.shape[..]) {
-            (Content::Floats(values), &[_, tokens @ (1..), width @ (1..)]) => {
-                all.replace((values, tokens, width)).is_some()
-            }
-            (Content::Texts(values), [_]) => texts.replace(values).is_some(),
-            (Content::Integers(mask), &[_, tokens @ (1..)]) if array.name.contains("mask") => {
-                let length = |mask: &[i64]| mask.iter().take_while(|&&real| real != 0).count();
-                lengths.replace(mask.chunks(tokens).map(length).collect::<Vec<_>>()).is_some()
-            }
-            (Content::Integers(counts), [_]) if array.name.contains("len") => {
-                lengths.replace(counts.iter().map(|&count| count as usize).collect()).is_some()
-            }
-            _ => true,
-        };
-        (!is_second).then_some(())?;
-    }
-    let ((values, tokens, width), texts) = (all?, texts?);
-    (values.len() == texts.len() * tokens * width).then_some(())?;
-    let of_task = |(at, (task, values)): (usize, (&String, &[f16]))| match &lengths {
-        Some(lengths) => Some((task.clone(), values.get(..lengths.get(at)?.checked_mul(width)?)?.to_vec())),
-        None => Some((task.clone(), before_zeros(values, width).to_vec())),
+    let (all, others): (Vec<&Array>, Vec<&Array>) = arrays.iter().partition(|array| array.shape.len() == 3);
+    let (texts, masks): (Vec<&Array>, Vec<&Array>) =
+        others.into_iter().partition(|array| matches!(array.content, Content::Texts(_)));
+    let (&[all], &[texts], [] | [_]) = (&all[..], &texts[..], &masks[..]) else { return None };
+    let (Content::Floats(values), &[tasks, tokens @ (1..), width @ (1..)], Content::Texts(texts)) =
+        (&all.content, &all.shape[..], &texts.content)
+    else {
+        return None;
     };
-    let tokens = texts.iter().zip(values.chunks(tokens * width)).enumerate().map(of_task).collect::<Option<_>>()?;
-    Some(TextCache { width, tokens })
+    let mask = masks.first().map_or(Some(vec![true; tasks * tokens]), |array| mask(array, tokens))?;
+    (texts.len() == tasks && mask.len() == tasks * tokens).then_some(())?;
+    let real = |(values, mask): (&[f16], &[bool])| {
+        values.chunks(width).zip(mask).filter(|(_, is_real)| **is_real).flat_map(|(token, _)| token).copied().collect()
+    };
+    let real = values.chunks(tokens * width).zip(mask.chunks(tokens)).map(real);
+    Some(TextCache { width, tokens: texts.iter().cloned().zip(real).collect(), is_masked: !masks.is_empty() })
 }
 
-fn before_zeros(values: &[f16], width: usize) -> &[f16] {
-    &values[..values.iter().rposition(|&value| value != f16::ZERO).map_or(0, |last| (last / width + 1) * width)]
+/// Whether each token of each task is real.
+fn mask(array: &Array, tokens: usize) -> Option<Vec<bool>> {
+    let is_mask = array.name.contains("mask") && array.shape.get(1..) == Some(&[tokens]);
+    let flag = |value: f64| (value == 0.0 || value == 1.0).then_some(value == 1.0);
+    match &array.content {
+        Content::Integers(flags) if is_mask => flags.iter().map(|&value| flag(value as f64)).collect(),
+        Content::Floats(flags) if is_mask => flags.iter().map(|value| flag(value.to_f64())).collect(),
+        Content::Integers(lengths) if array.name.contains("len") && array.shape.len() == 1 => {
+            let flags = lengths.iter().flat_map(|&length| (0..tokens as i64).map(move |token| token < length));
+            lengths.iter().all(|&length| length <= tokens as i64).then(|| flags.collect())
+        }
+        _ => None,
+    }
 }
 
-fn arrays(bytes: &[u8]) -> io::Result<Vec<Array>> {
-    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
-    if archive.decompressed_size().is_some_and(|size| size > MAX_UNPACKED_BYTES) {
-        return Err(io::Error::other("it holds more than 8 GiB"));
-    }
-    let array = |index| {
-        let file = archive.by_index(index)?;
-        let name = file.name()?.trim_end_matches(".npy").to_string();
-        let array = NpyFile::new(file)?;
-        let (shape, kind) = (array.shape().iter().map(|&length| length as usize).collect(), array.dtype().descr());
-        let content = match kind.trim_matches(['\'', '<', '>', '|']) {
-            "f2" | "f4" => Content::Floats(halves(array)?),
-            "i8" => Content::Integers(array.into_vec()?),
-            "i4" => Content::Integers(array.into_vec::<i32>()?.into_iter().map(i64::from).collect()),
-            "b1" => Content::Integers(array.into_vec::<bool>()?.into_iter().map(i64::from).collect()),
-            kind if kind.starts_with('U') => Content::Texts(array.into_vec()?),
-            _ => Content::Other,
-        };
-        Ok(Array { name, shape, content })
-    };
-    (0..ZipArchive::new(Cursor::new(bytes))?.len()).map(array).collect()
+/// How many values are left without the tokens of zeros at the end.
+fn before_zeros(values: &[f16], width: usize) -> usize {
+    values.iter().rposition(|&value| value != f16::ZERO).map_or(0, |last| (last / width + 1) * width)
 }

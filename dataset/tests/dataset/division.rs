@@ -5,11 +5,12 @@ use std::os::unix::fs::MetadataExt;
 
 use lockstep_dataset::{Dataset, ImportOptions, Part, Result, Store, import, import_part};
 
-use crate::recording::{ACTION, Recording, has_ffmpeg, lists};
+use crate::encoders::spelling;
+use crate::recording::{ACTION, Recording, has_ffmpeg, integers, lists};
 use crate::video::spoil_frames;
 use crate::{assert_refused, holding_out, text};
 
-fn part(
+pub fn part(
     recording: &Recording,
     out: &str,
     options: &ImportOptions,
@@ -18,7 +19,7 @@ fn part(
     import_part(text(recording.folder.path()), out, options, Part::new(number, count)?, &|_, _| {})
 }
 
-fn keys(url: &str) -> Vec<String> {
+pub fn keys(url: &str) -> Vec<String> {
     Store::open(url).unwrap().list("").unwrap().into_iter().map(|object| object.key).collect()
 }
 
@@ -64,7 +65,22 @@ fn parts_that_finish_together_agree() {
 
 #[test]
 fn a_part_does_not_take_another_dataset_for_its_own() {
-    let made = Recording::new(20.0, &[20, 20]).import(&holding_out(0)).unwrap();
+    let recording = Recording::new(20.0, &[20, 20]);
+    let made = recording.import(&holding_out(0)).unwrap();
+    let assert_is_not_ours = |recording: &Recording, options: &ImportOptions| {
+        // Part 0 of 3 has no episode.
+        (0..3).for_each(|number| {
+            drop(assert_refused(part(recording, made.url(), options, [number, 3]), &["already holds"]))
+        });
+    };
+    for options in [ImportOptions { stride: 4, ..holding_out(0) }, holding_out(1), spelling(1.0)] {
+        assert_is_not_ours(&recording, &options);
+    }
+    for lengths in [&[20][..], &[20, 21], &[20, 20, 20]] {
+        assert_is_not_ours(&Recording::new(20.0, lengths), &holding_out(0));
+    }
+    recording.reword("Wink.");
+    assert_is_not_ours(&recording, &holding_out(0));
     assert_refused(part(&Recording::new(20.0, &[21, 21]), made.url(), &holding_out(0), [0, 2]), &["already holds"]);
     assert_refused(Part::new(3, 2), &["no part 3"]);
     assert_refused(Part::new(0, 0), &["--parts is 0"]);
@@ -83,6 +99,18 @@ fn only_what_has_changed_or_is_lost_is_converted_again() {
     let dataset = import(text(recording.folder.path()), text(out.path()), &holding_out(1), &|_, _| {}).unwrap();
     assert_eq!(dataset.fingerprint(), recording.import(&holding_out(1)).unwrap().dataset.fingerprint());
     assert!(stamp(0) == before && stamp(1).is_some() && stamp(2).is_none());
+}
+
+#[test]
+fn another_parts_work_is_not_taken_after_the_tasks_have_changed() {
+    let (recording, out) = (Recording::new(20.0, &[20; 4]), tempfile::tempdir().unwrap());
+    (0..4).for_each(|episode| recording.set_columns(episode, vec![("task_index", integers([0; 20]))]));
+    let run = |number| part(&recording, text(out.path()), &holding_out(0), [number, 2]).unwrap();
+    recording.write("meta/tasks.jsonl", r#"{"task_index": 0, "task": "Push."}"#);
+    assert!(run(0).is_none());
+    recording.write("meta/tasks.jsonl", r#"{"task_index": 0, "task": "Pull."}"#);
+    assert!(run(1).is_none());
+    assert_eq!(run(0).unwrap().tasks(), ["Pull."]);
 }
 
 #[test]

@@ -4,15 +4,16 @@ use std::fs;
 use std::io::Write;
 
 use half::f16;
-use lockstep_dataset::{ImportOptions, Instructions, Latents};
+use lockstep_dataset::{ImportOptions, Instructions, Latents, dry_run};
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
 use crate::bad_recordings::{Fault, LFS_POINTER, assert_last_is_unusable, cut_in_half};
 use crate::blocks::blocks;
+use crate::division::part;
 use crate::encoders::with_text;
 use crate::recording::{Recording, integers};
-use crate::{assert_refused, assert_says, batches, holding_out};
+use crate::{Made, assert_refused, assert_says, batches, holding_out, text};
 
 const LATENT: usize = 48 * 10 * 20;
 
@@ -70,6 +71,24 @@ fn latents_that_fit_neither_are_named_or_skipped() {
     }
 }
 
+#[test]
+fn latents_that_change_during_an_import_are_read_again() {
+    let recording = Recording::new(20.0, &[2, 2]);
+    (0..2).for_each(|episode| write_latents(&recording, episode, 2));
+    let made = Made::by(|out| {
+        let run = |number| part(&recording, out, &holding_out(0), [number, 2]).unwrap();
+        assert!(run(0).is_none());
+        recording.write("latents/episode_000000.npy", halves(&[2, 48, 10, 20], vec![7.0; 2 * LATENT]));
+        assert!(run(1).is_none());
+        Ok(run(0).unwrap())
+    });
+    assert_eq!(blocks(&made.unwrap())[&(0, 1)].latent, [7.0; LATENT]);
+}
+
+fn texts(letters: &str) -> Vec<u8> {
+    npy("<U2", &[letters.len() / 2], letters.chars().flat_map(|letter| u32::from(letter).to_le_bytes()).collect())
+}
+
 fn with_text_cache(arrays: &[(&str, Vec<u8>)]) -> Recording {
     let recording = Recording::new(20.0, &[4]);
     recording.write("meta/tasks.jsonl", r#"{"task_index": 0, "task": "up"} {"task_index": 1, "task": "go"}"#);
@@ -87,12 +106,25 @@ fn with_text_cache(arrays: &[(&str, Vec<u8>)]) -> Recording {
 fn a_text_cache_is_taken_only_if_it_says_which_tokens_are_whose() {
     let (up, go) = (halves(&[1, 2], [9.0, 9.0]), halves(&[3, 2], [1.0, 2.0, 3.0, 0.0, 0.0, 0.0]));
     let stacked = halves(&[2, 3, 2], [1.0, 2.0, 3.0, 0.0, 7.0, 7.0, 9.0, 9.0, 7.0, 7.0, 7.0, 7.0]);
-    let texts = npy("<U2", &[2], "goup".chars().flat_map(|letter| u32::from(letter).to_le_bytes()).collect());
+    let texts = texts("goup");
+    let batched = npy("<f8", &[1, 2, 2], [1.0, 2.0, 3.0, 0.0].into_iter().flat_map(f64::to_le_bytes).collect());
+    let padded_first = halves(&[2, 3, 2], [7.0, 7.0, 1.0, 2.0, 3.0, 0.0, 7.0, 7.0, 7.0, 7.0, 9.0, 9.0]);
     let (mask, lengths) = (npy("|b1", &[2, 3], vec![1, 1, 0, 1, 0, 0]), npy("<i4", &[2], vec![2, 0, 0, 0, 1, 0, 0, 0]));
     for arrays in [
         vec![("go", go.clone()), ("up", up.clone())],
         vec![("task_0", up.clone()), ("task_1", go.clone())],
         vec![("embeds", stacked.clone()), ("texts", texts.clone()), ("mask", mask.clone())],
+        vec![("go", batched), ("up", halves(&[1, 1, 2], [9.0, 9.0]))],
+        vec![
+            ("embeds", stacked.clone()),
+            ("texts", texts.clone()),
+            ("mask", npy("|u1", &[2, 3], vec![1, 1, 0, 1, 0, 0])),
+        ],
+        vec![
+            ("embeds", padded_first),
+            ("texts", texts.clone()),
+            ("mask", halves(&[2, 3], [0.0, 1.0, 1.0, 0.0, 0.0, 1.0])),
+        ],
         vec![("embeds", stacked.clone()), ("texts", texts), ("lengths", lengths)],
     ] {
         let made = with_text_cache(&arrays).import(&holding_out(0)).unwrap();
@@ -102,8 +134,48 @@ fn a_text_cache_is_taken_only_if_it_says_which_tokens_are_whose() {
         let recording = with_text_cache(&arrays);
         let made = recording.import(&holding_out(0)).unwrap();
         assert!(made.dataset.text_encoding().is_none());
-        assert_says(&made.warnings(), &["cannot tell which tokens of text_cache.npz", arrays[0].0]);
+        assert_says(
+            &made.warnings(),
+            &["cannot tell which tokens of text_cache.npz", &format!("{} f2 [", arrays[0].0)],
+        );
         let insisting = ImportOptions { instructions: Some(Instructions::Precomputed), ..holding_out(0) };
         assert_refused(recording.import(&insisting), &["cannot tell which tokens", "--text-encoder umt5:PATH"]);
+    }
+}
+
+#[test]
+fn padding_is_not_taken_for_tokens() {
+    let full = |shape: &[usize]| halves(shape, vec![7.0; shape.iter().product()]);
+    for arrays in [
+        vec![("embeds", full(&[2, 3, 2])), ("texts", texts("goup"))],
+        vec![("go", full(&[3, 2])), ("up", full(&[3, 2]))],
+        vec![("go", full(&[64, 2]))],
+    ] {
+        let recording = with_text_cache(&arrays);
+        let made = recording.import(&holding_out(0)).unwrap();
+        assert!(made.dataset.text_encoding().is_none());
+        let report = dry_run(text(recording.folder.path()), &holding_out(0)).unwrap().to_string();
+        assert_says(&report, &["instructions none", "from padding, as it has no mask"]);
+        assert_says(&made.warnings(), &["from padding, as it has no mask"]);
+    }
+    let zeros = halves(&[2, 2, 2], [1.0, 2.0, 3.0, 4.0, 9.0, 9.0, 0.0, 0.0]);
+    let recording = with_text_cache(&[("embeds", zeros), ("texts", texts("upgo"))]);
+    let made = recording.import(&holding_out(0)).unwrap();
+    assert_eq!(batches(&made.dataset, with_text(), 1).unwrap()[0][0].text, [9.0, 9.0]);
+    let report = dry_run(text(recording.folder.path()), &holding_out(0)).unwrap().to_string();
+    assert_says(&report, &["instructions precomputed"]);
+}
+
+#[test]
+fn a_text_cache_that_fails_a_task_is_refused_before_any_work() {
+    let one = |value| halves(&[1, 1, 2], [value, 1.0]);
+    for (arrays, cause) in [
+        (vec![("embeds", one(1.0)), ("texts", texts("up"))], "lacks"),
+        (vec![("up", one(1.0))], "lacks"),
+        (vec![("go", one(f32::NAN))], "has values that are not finite as float16 for"),
+    ] {
+        let (recording, message) = (with_text_cache(&arrays), format!("text_cache.npz {cause} the task \"go\""));
+        assert_refused(dry_run(text(recording.folder.path()), &holding_out(0)), &[&message, "--text-encoder"]);
+        assert!(!assert_refused(recording.import(&holding_out(0)), &[&message]).to_string().contains("are kept"));
     }
 }

@@ -183,6 +183,22 @@ impl Recording {
         self.set_columns(episode, vec![("timestamp", Arc::new(Float32Array::from_iter_values(times)))]);
     }
 
+    /// Gives the episodes the values of these others, as a tool does that deletes some and numbers the rest anew.
+    pub fn renumber(&self, originals: &[usize]) {
+        for (episode, &original) in originals.iter().enumerate() {
+            let rows =
+                |of: fn(usize, usize) -> Vec<f32>| lists((0..self.lengths[episode]).map(|row| of(original, row)));
+            self.set_columns(episode, vec![(STATE, rows(state)), (ACTION, rows(action))]);
+        }
+        self.list_episodes(0..originals.len());
+    }
+
+    /// Rewords the task of all listed episodes.
+    pub fn reword(&self, task: &str) {
+        let lines = fs::read_to_string(self.path("meta/episodes.jsonl")).unwrap();
+        self.write("meta/episodes.jsonl", lines.replace("Wave.", task));
+    }
+
     /// Lists only these episodes, as a recording does while it grows.
     pub fn list_episodes(&self, episodes: Range<usize>) {
         let line =

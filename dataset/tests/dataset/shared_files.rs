@@ -222,8 +222,10 @@ fn an_episode_never_reads_past_its_own_frames() {
 #[test]
 fn a_video_at_another_rate_is_not_guessed_at() {
     let Some(shared) = shared() else { return };
-    shared.write_video(0, 0..76, "-vf setpts=2*PTS -vsync passthrough");
-    shared.assert_unusable(&[1, 2], &["shows frame 10", "30 fps means frame 20"]);
+    shared.write_video(0, 0..76, "-vf setpts=2*PTS -fps_mode passthrough");
+    shared.assert_unusable(&[0, 1, 2], &["the episode's row 19", "30 fps means frame 19"]);
+    let made = shared.import(&ImportOptions { skip_bad: true, ..holding_out(0) }).unwrap();
+    assert_says(&made.dataset.summary().skipped[1].reason, &["shows frame 10", "30 fps means frame 20"]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::bad_recordings::{Fault, LFS_POINTER, assert_last_is_unusable, cut_in_half};
 use crate::blocks::blocks;
 use crate::bucket::Bucket;
-use crate::recording::{Columns, Recording, colour, has_ffmpeg};
+use crate::recording::{Columns, Recording, colour, has_ffmpeg, integers};
 use crate::{Made, assert_close, assert_refused, assert_says, holding_out, is_child, run_as_child};
 
 #[track_caller]
@@ -52,7 +52,7 @@ fn a_held_out_episode_keeps_its_head_camera() {
     }
     let recording = Recording::new(10.0, &[3, 12]).with_cameras(&["top"]);
     // The video's own clock has a gap, which must not make frames repeat.
-    let gap = ["-vf", "setpts=N+3*gt(N\\,5)", "-vsync", "passthrough"];
+    let gap = ["-vf", "setpts=N+3*gt(N\\,5)", "-fps_mode", "passthrough"];
     recording.write_video("top", 1, (0..12).map(|frame| colour(0, frame)), &gap);
     let made = recording.import(&holding_out(1)).unwrap();
     let jpegs = made.dataset.held_out_episode(1, 64).unwrap().head_camera().unwrap();
@@ -146,7 +146,7 @@ fn a_video_that_ends_a_little_late_gets_a_warning() {
 }
 
 #[test]
-fn extra_frames_are_not_paired_with_rows_that_have_gaps() {
+fn extra_frames_are_not_paired_with_rows_that_have_gaps_or_start_late() {
     if !has_ffmpeg() {
         return;
     }
@@ -154,6 +154,10 @@ fn extra_frames_are_not_paired_with_rows_that_have_gaps() {
     recording.write_video("top", 2, (0..12).map(|frame| colour(0, frame)), &[]);
     recording.set_times(2, |row| (if row < 5.0 { row } else { row + 2.0 }) / 20.0);
     assert_last_is_unusable(&recording, "episode_000002.mp4", "whose timestamps have gaps");
+    recording.set_times(2, |row| (row + 2.0) / 20.0);
+    assert_last_is_unusable(&recording, "episode_000002.mp4", "whose timestamps do not start at 0");
+    recording.set_columns(2, vec![("frame_index", integers(2..12))]);
+    assert_last_is_unusable(&recording, "episode_000002.mp4", "whose frame_index does not count up from 0");
 }
 
 #[test]

@@ -81,7 +81,7 @@ pub fn check_count(
     source: &Source,
     key: &str,
     clip: Option<&Clip>,
-    (rows, has_gaps): (usize, bool),
+    (rows, holes): (usize, Option<&str>),
     frames: usize,
 ) -> Result<(Range<usize>, Option<String>)> {
     let (fps, mut first, mut own) = (source.info.fps, 0, frames);
@@ -103,8 +103,28 @@ pub fn check_count(
     require!(own >= rows, "{has}; restore the whole video");
     // A recorder may stop a little late. A video that is much longer has another rate or another start.
     require!((own - rows) as f64 <= fps, "{has}, too many to pair them; encode it with one frame a row");
-    require!(own == rows || !has_gaps, "{has}, whose timestamps have gaps; encode it with one frame a row");
+    if let Some(holes) = holes.filter(|_| own > rows) {
+        return Err(Error::Invalid(format!("{has}, {holes}; encode it with one frame a row")));
+    }
     Ok((first..first + rows, (own > rows).then(|| format!("{has}, so its end is left out"))))
+}
+
+/// In a shared video, counting frames and reading its clock must lead to the same first and last frame.
+fn check_rate(key: &str, timeline: &Timeline, clip: &Clip, frames: &Range<usize>, fps: f64) -> Result<()> {
+    // With a frame for each row and no other, there is nothing to choose.
+    if timeline.frames() == frames.len() {
+        return Ok(());
+    }
+    for (row, frame) in [(0, frames.start), (frames.len() - 1, frames.end - 1)] {
+        let seconds = clip.from.unwrap_or(0.0) + row as f64 / fps;
+        let shown = timeline.nearest(seconds);
+        require!(
+            shown == frame,
+            "{key} shows frame {shown} at {seconds:.3} s, the time of the episode's row {row}, \
+             but {fps} fps means frame {frame}; encode it at an even {fps} fps"
+        );
+    }
+    Ok(())
 }
 
 struct Playback<'a> {
@@ -128,16 +148,9 @@ pub(super) fn open<'a>(
         None => (Arc::new(Video { file: source.files.open(&key)?, timeline: Timeline::default() }), None, None),
         Some(clip) => {
             let video = source.videos.shared(&source.files, &key)?;
-            let (timeline, size) = (&video.timeline, (table.rows(), table.has_gaps));
+            let (timeline, size) = (&video.timeline, (table.rows(), table.holes));
             let (frames, warning) = check_count(source, &key, Some(clip), size, timeline.frames())?;
-            let (from, fps) = (clip.from.unwrap_or(0.0), source.info.fps);
-            require!(
-                timeline.nearest(from) == frames.start,
-                "{key} shows frame {} at the episode's from_timestamp of {from:.3} s, but {fps} fps means frame {}; \
-                 encode it at an even {fps} fps",
-                timeline.nearest(from),
-                frames.start
-            );
+            check_rate(&key, timeline, clip, &frames, source.info.fps)?;
             let window = timeline.window(frames);
             (video, Some(window), warning)
         }
@@ -149,7 +162,7 @@ pub(super) fn open<'a>(
 impl Playback<'_> {
     /// Decoding may give fewer frames than were listed.
     fn end(&mut self) -> Result<(Vec<Vec<u8>>, Option<String>)> {
-        let (film, size) = (self.decoder.finish(&self.key)?, (self.table.rows(), self.table.has_gaps));
+        let (film, size) = (self.decoder.finish(&self.key)?, (self.table.rows(), self.table.holes));
         Ok((film, check_count(self.source, &self.key, None, size, self.decoder.frames)?.1))
     }
 }

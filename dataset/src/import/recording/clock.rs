@@ -13,8 +13,8 @@ const MOST_SECONDS: f64 = MAX_FRAMES as f64 / RATE_HZ as f64;
 pub struct Clock {
     /// The row of each step.
     pub grid: Vec<usize>,
-    /// Whether rows may be missing.
-    pub has_gaps: bool,
+    /// Why rows may be missing, as a clause about the rows.
+    pub holes: Option<&'static str>,
     pub warnings: Vec<String>,
 }
 
@@ -37,9 +37,10 @@ impl Clock {
                 "in {key}, time goes from {from:.3} to {to:.3} s after row {row}; correct it"
             )));
         }
+        let late = (times[0] * fps >= 0.5).then_some("whose timestamps do not start at 0");
         let elapsed: Vec<f64> = times.iter().map(|time| time - times[0]).collect();
         if (1..rows).all(|row| (elapsed[row] - row as f64 / fps).abs() <= ROUNDING_SECONDS) {
-            return Ok(Clock::even(rows, fps, None));
+            return Ok(Clock { holes: late, ..Clock::even(rows, fps, None) });
         }
         let usual = *steps.clone().select_nth_unstable_by(steps.len() / 2, f64::total_cmp).1;
         if !(0.25..=4.0).contains(&(usual * fps)) {
@@ -68,13 +69,13 @@ impl Clock {
                 "drift in time: its timestamps span {took:.2} s, not the {nominal:.2} s of {fps} fps, and are followed"
             ));
         }
-        Ok(Clock { grid, has_gaps: !gaps.is_empty(), warnings })
+        Ok(Clock { grid, holes: gaps.first().map(|_| "whose timestamps have gaps").or(late), warnings })
     }
 
     /// Exact for a whole fps, as the division comes last.
     fn even(rows: usize, fps: f64, warning: Option<String>) -> Clock {
         let row_of = |step: u32| (f64::from(step) * fps / f64::from(RATE_HZ)) as usize;
         let grid = (0..=u32::MAX).map(row_of).take_while(|&row| row < rows).collect();
-        Clock { grid, has_gaps: false, warnings: Vec::from_iter(warning) }
+        Clock { grid, holes: None, warnings: Vec::from_iter(warning) }
     }
 }

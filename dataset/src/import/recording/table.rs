@@ -17,6 +17,7 @@ use crate::import::columns::Columns;
 use crate::{Error, Result};
 
 const TIMESTAMP: &str = "timestamp";
+const FRAME: &str = "frame_index";
 const TASK: &str = "task_index";
 /// Differences and squares of values up to this are still finite in f32.
 const MAX_MAGNITUDE: f64 = 1e18;
@@ -30,7 +31,8 @@ pub struct Table {
     pub touch: Option<Series<f32>>,
     /// The row of each 20 Hz step.
     pub grid: Vec<usize>,
-    pub has_gaps: bool,
+    /// Why rows may be missing at the start or in the middle, as a clause about the rows.
+    pub holes: Option<&'static str>,
     /// Each step at which a task begins, the first step among them.
     pub tasks: Vec<(usize, String)>,
     pub warnings: Vec<String>,
@@ -47,7 +49,7 @@ impl Table {
         let Rows { file, range, mut warnings } = rows;
         let (key, rows) = (&file.sheet.key, range.len());
         check_duration(key, rows, rows as f64 / fps)?;
-        let batch = file.sheet.read(&Vec::from_iter(columns.all().chain([TIMESTAMP, TASK])), range.clone())?;
+        let batch = file.sheet.read(&Vec::from_iter(columns.all().chain([TIMESTAMP, FRAME, TASK])), range.clone())?;
 
         let (state, action) = (join(key, &batch, &columns.state)?, join(key, &batch, &columns.action)?);
         let mut touch = None;
@@ -56,8 +58,12 @@ impl Table {
             require!(series.width == wanted, "{key} has {} numbers a row in {name}, not {wanted}", series.width);
             touch = Some(series);
         }
-        let Clock { grid, has_gaps, warnings: of_time } = Clock::new(key, rows, fps, scalars(key, &batch, TIMESTAMP)?)?;
+        let Clock { grid, holes, warnings: of_time } = Clock::new(key, rows, fps, scalars(key, &batch, TIMESTAMP)?)?;
         warnings.extend(of_time);
+        // Nothing else depends on this column, so it may hold anything.
+        let frames = scalars(key, &batch, FRAME).ok().flatten().unwrap_or_default();
+        let is_counted = frames.iter().enumerate().all(|(row, &frame)| frame == row as f64);
+        let holes = holes.or((!is_counted).then_some("whose frame_index does not count up from 0"));
         let counts =
             [("its length", entry.length.map(|length| length as f64)), ("its range of indices", entry.indices)];
         for (what, count) in counts {
@@ -66,7 +72,7 @@ impl Table {
             }
         }
         let tasks = tasks(scalars(key, &batch, TASK)?, &grid, entry, texts, &mut warnings);
-        Ok(Table { file, range, state, action, touch, grid, has_gaps, tasks, warnings })
+        Ok(Table { file, range, state, action, touch, grid, holes, tasks, warnings })
     }
 
     pub fn key(&self) -> &str {
@@ -77,9 +83,14 @@ impl Table {
         self.range.len()
     }
 
-    /// The same for the same episode, whichever version of LeRobot holds it.
-    pub fn origin(&self, entry: &Entry) -> String {
-        let mut hash = Sha256::new_with_prefix(entry.id.to_le_bytes());
+    /// The text of each of its `tasks`.
+    pub fn texts(&self) -> Vec<String> {
+        self.tasks.iter().map(|(_, task)| task.clone()).collect()
+    }
+
+    /// The same for the same episode, whatever its index and whichever version of LeRobot holds it.
+    pub fn origin(&self) -> String {
+        let mut hash = Sha256::new();
         for series in [&self.state.series, &self.action.series].into_iter().chain(&self.touch) {
             hash.update(bytemuck::cast_slice(&series.values));
         }
