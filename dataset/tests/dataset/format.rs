@@ -1,13 +1,21 @@
-//! A dataset that format 1 wrote must keep its meaning. Never write this fixture again; a new format gets a new one.
+//! A dataset that a released format wrote must keep its meaning. Never write these fixtures again; a new format gets a
+//! new one.
 //!
-//! It is `Recording::with_poses_and_touch(&[40, 6])` with two cameras, imported with stride 8 and episode 1 held out.
+//! Format 1 is `Recording::with_poses_and_touch(&[40, 6])` with two cameras, imported with stride 8 and episode 1 held
+//! out. Format 2 is `format_2_recordings`, one appended to the other, with stride 8 and the text of `spelling(1.0)`.
 
-use lockstep_dataset::{Dataset, Sample};
+use lockstep_dataset::{Dataset, ImportOptions, Sample, Store, import};
 
-use crate::{assert_close, batches, one_rank};
+use crate::encoders::{spelling, spelt, with_text};
+use crate::recording::Recording;
+use crate::{assert_close, batches, one_rank, text};
 
-fn fixture() -> Dataset {
-    Dataset::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")).unwrap()
+fn folder(format: u32) -> String {
+    format!("{}/tests/fixtures/format-{format}", env!("CARGO_MANIFEST_DIR"))
+}
+
+fn fixture(format: u32) -> Dataset {
+    Dataset::open(&folder(format)).unwrap()
 }
 
 /// Weighted, so that values in the wrong place change it.
@@ -19,18 +27,54 @@ fn sums(sample: &Sample) -> [f32; 4] {
 
 #[test]
 fn format_1_keeps_its_fingerprint() {
-    assert_eq!(fixture().fingerprint(), "053849da0d6c18b7b261e73e9497d9764cc5548123b3e09a13a6fe037de8901a");
-    fixture().verify(&|_, _| {}).unwrap();
+    assert_eq!(fixture(1).fingerprint(), "053849da0d6c18b7b261e73e9497d9764cc5548123b3e09a13a6fe037de8901a");
+    fixture(1).verify(&|_, _| {}).unwrap();
 }
 
 #[test]
 fn format_1_keeps_its_order_and_values() {
-    let samples = batches(&fixture(), one_rank(2), 5).unwrap().concat();
+    let samples = batches(&fixture(1), one_rank(2), 5).unwrap().concat();
     assert_eq!(samples.iter().map(|sample| sample.frame).collect::<Vec<_>>(), [16, 8, 32, 24, 0, 8, 0, 24, 16, 32]);
     assert_close(&sums(&samples[2]), &[-22405.19, 108.343, 5290.588, 3654.948], 0.01);
     assert_close(&sums(&samples[4]), &[-75262.65, -102.623, 3123.917, -3894.061], 0.01);
 
-    let episode = fixture().held_out_episode(1, 64).unwrap();
+    let episode = fixture(1).held_out_episode(1, 64).unwrap();
     assert_close(&sums(&episode.sample(2)), &[-28278.455, -159.708, -4683.854, -6034.045], 0.01);
     assert_eq!(episode.head_camera().unwrap().len(), 6);
+}
+
+fn format_2_recordings() -> [Recording; 2] {
+    let second = Recording::new(30.0, &[9]);
+    second.reword("Wink.");
+    [Recording::new(20.0, &[10, 3]), second]
+}
+
+#[test]
+fn format_2_keeps_its_versions_values_and_text() {
+    let dataset = fixture(2);
+    assert_eq!(
+        (dataset.version(), dataset.fingerprint()),
+        (2, "207ee81bf8562e22787d2b51ac9842d7c7780de3e8adc7ecc40296a29539c327")
+    );
+    let first = dataset.as_of(1, "6e98bb2c161d3fdb47e1157d175b65b9f3da0765a20cdb3ad5912928404b9344").unwrap().unwrap();
+    [&first, &dataset].iter().for_each(|version| version.verify(&|_, _| {}).unwrap());
+    assert_eq!((first.samples(), dataset.held_out()), (2, vec![1]));
+
+    let mut samples = batches(&dataset, with_text(), 3).unwrap().concat();
+    samples.sort_by_key(|sample| (sample.episode, sample.frame));
+    let places = Vec::from_iter(samples.iter().map(|sample| (sample.episode, sample.frame, spelt(&sample.text))));
+    assert_eq!(places, [(0, 0, "Wave.".into()), (0, 8, "Wave.".into()), (2, 0, "Wink.".into())]);
+    // Row 8 of episode 0. The percentiles of the first column are 0 and 8.85, and of the third 0 and 6.
+    assert_close(&samples[1].state[..3], &[2.0 * 8.0 / 8.85 - 1.0, 0.0, 2.0 / 6.0 - 1.0], 1e-3);
+}
+
+#[test]
+fn format_2_knows_its_episodes_again_and_can_grow() {
+    let (from, out) = (Store::open(&folder(2)).unwrap(), tempfile::tempdir().unwrap());
+    let to = Store::open(text(out.path())).unwrap();
+    from.list("").unwrap().iter().for_each(|file| to.put(&file.key, from.get(&file.key).unwrap().unwrap()).unwrap());
+    let options = ImportOptions { append: true, stride: 8, ..spelling(1.0) };
+    let append = |recording: &Recording| import(text(recording.folder.path()), text(out.path()), &options, &|_, _| {});
+    format_2_recordings().iter().for_each(|recording| assert_eq!(append(recording).unwrap().version(), 2));
+    assert_eq!(append(&Recording::new(20.0, &[10, 3, 5])).unwrap().samples(), 4);
 }
