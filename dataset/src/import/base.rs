@@ -51,7 +51,7 @@ impl Base {
         tracing::info!("of the recording's {all} episodes, {} are in {url} and {new} are new", all - new);
 
         let another = || manifest.later_recordings.iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
-        let recording = known.iter().flatten().last().map_or_else(another, |&id| manifest.recording_of(id));
+        let recording = known.iter().flatten().next_back().map_or_else(another, |&id| manifest.recording_of(id));
         let warning = reworded(manifest, &identities, &known);
         Ok(Base { dataset, new_ids, recording, warning })
     }

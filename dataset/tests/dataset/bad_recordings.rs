@@ -79,7 +79,7 @@ fn no_changed_byte_of_a_table_causes_a_panic() {
 
 #[test]
 fn bad_metadata_is_refused() {
-    let faults: [(&str, Fault); 16] = [
+    let faults: [(&str, Fault); 19] = [
         ("root folder of a LeRobot recording", |r| fs::remove_file(r.path("meta/info.json")).unwrap()),
         ("info.json: EOF", |r| cut_in_half(&r.path("meta/info.json"))),
         ("git lfs pull", |r| r.write("meta/info.json", LFS_POINTER)),
@@ -94,6 +94,9 @@ fn bad_metadata_is_refused() {
         ("two texts for task 0", |r| {
             r.write("meta/tasks.jsonl", "{\"task_index\": 0, \"task\": \"a\"}\n{\"task_index\": 0, \"task\": \"b\"}")
         }),
+        ("missing field `task`", |r| r.write("meta/tasks.jsonl", r#"{"task_index": 0, "text": "a"}"#)),
+        ("0.5 is not a whole number", |r| r.write("meta/episodes.jsonl", r#"{"episode_index": 0.5}"#)),
+        ("one object on each line", |r| r.write("meta/episodes.jsonl", r#"[{"episode_index": 0}]"#)),
         ("episodes.jsonl is missing", |r| fs::remove_file(r.path("meta/episodes.jsonl")).unwrap()),
         ("lists 0 episodes", |r| r.write("meta/episodes.jsonl", "")),
         ("line 2", |r| r.write("meta/episodes.jsonl", "{\"episode_index\": 0}\n{\"episode_index\": -1}\n")),

@@ -168,7 +168,7 @@ fn metadata_as_editors_save_it_gives_the_same_dataset() {
         let values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
         values.map(|value| format!("{:#}\n", value.unwrap())).collect::<String>()
     };
-    let edits: [&dyn Fn(&str) -> String; 7] = [
+    let edits: [&dyn Fn(&str) -> String; 8] = [
         &|text| format!("\u{feff}{text}"),
         &|text| pretty(text).replace('\n', "\r\n"),
         &|text| pretty(text).replace("  ", "\t"),
@@ -176,6 +176,7 @@ fn metadata_as_editors_save_it_gives_the_same_dataset() {
         &|text| text.trim_end().into(),
         &|text| text.lines().rev().collect::<Vec<_>>().join("\n"),
         &|text| text.replace("30.0", "30").replace(":20", ":20.0").replace('é', "\\u00e9"),
+        &|text| text.replace(":1,", ":1.0,").replace(": 1,", ": 1.0,").replace(":1000", ":1000.0"),
     ];
     let edited = |edit: &dyn Fn(&str) -> String| {
         let recording = Recording::new(30.0, &[20, 20]);

@@ -8,6 +8,7 @@ use super::cells::{number_at, texts_at};
 use super::files::{Files, unreadable_json};
 use super::info::{FileNumber, Info, strings};
 use super::sheet::Sheet;
+use super::whole::Whole;
 use crate::error::require;
 use crate::writer::MAX_EPISODES;
 use crate::{Camera, Error, Result};
@@ -56,13 +57,13 @@ pub fn read_episodes(info: &Info, files: &Files, cameras: &[Camera]) -> Result<V
 fn from_lines(files: &Files) -> Result<Vec<Entry>> {
     #[derive(Deserialize)]
     struct Line {
-        episode_index: u32,
+        episode_index: Whole,
         length: Option<f64>,
         #[serde(default)]
         tasks: Value,
     }
     let entry = |Line { episode_index, length, tasks }| {
-        let (id, length) = (episode_index.into(), length.map(|length| length as usize));
+        let (id, length) = (episode_index.0, length.map(|length| length as usize));
         Entry { id, length, tasks: strings(&tasks), ..Entry::default() }
     };
     let bytes = files.text(LINES)?;

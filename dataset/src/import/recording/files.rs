@@ -105,7 +105,8 @@ pub fn read_text(store: &Store, key: &str, cure: &str) -> Result<Bytes> {
 }
 
 pub fn unreadable_json(url: &str, error: serde_json::Error) -> Error {
-    Error::Invalid(format!("cannot read {url}: {error}; correct it, and save it as JSON in UTF-8"))
+    let lines = if url.ends_with(".jsonl") { ", with one object on each line" } else { "" };
+    Error::Invalid(format!("cannot read {url}: {error}; correct it, and save it as JSON in UTF-8{lines}"))
 }
 
 fn refuse_lfs_pointer(name: &str, start: &[u8]) -> Result<()> {

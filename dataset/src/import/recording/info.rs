@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::files::{read_text, unreadable_json};
+use super::whole::Whole;
 use crate::error::require;
 use crate::{Error, Result, Store};
 
@@ -27,7 +28,7 @@ pub struct Info {
     pub robot_type: Option<String>,
     pub fps: f64,
     pub features: BTreeMap<String, Feature>,
-    chunks_size: Option<u64>,
+    chunks_size: Option<Whole>,
     data_path: Option<String>,
     video_path: Option<String>,
     /// Nothing depends on these three, so they may hold anything.
@@ -69,7 +70,10 @@ impl Info {
         );
         let info: Info = serde_json::from_slice(&bytes).map_err(|error| unreadable_json(&url, error))?;
         require!((1.0..=1000.0).contains(&info.fps), "{url} gives an fps of {}, which must be 1 to 1000", info.fps);
-        require!(info.chunks_size != Some(0), "{url} gives a chunks_size of 0; LeRobot's own is {CHUNK_EPISODES}");
+        require!(
+            info.chunks_size != Some(Whole(0)),
+            "{url} gives a chunks_size of 0; LeRobot's own is {CHUNK_EPISODES}"
+        );
         for path in info.data_path.iter().chain(&info.video_path).chain(info.features.keys()) {
             refuse_way_out(&url, path)?;
         }
@@ -108,7 +112,8 @@ impl Info {
         file: Option<FileNumber>,
         camera: &str,
     ) -> Vec<String> {
-        let own_chunk = (!self.shares_files()).then(|| episode / self.chunks_size.unwrap_or(CHUNK_EPISODES));
+        let own_chunk =
+            (!self.shares_files()).then(|| episode / self.chunks_size.map_or(CHUNK_EPISODES, |size| size.0));
         let value = |name: &str| match name {
             "episode_index" => Some(episode.to_string()),
             "chunk_index" | "episode_chunk" => own_chunk.or(file.map(|[chunk, _]| chunk)).map(|n| n.to_string()),

@@ -10,6 +10,7 @@ mod sheet;
 mod table;
 mod tables;
 mod tasks;
+mod whole;
 
 pub(super) use cache::Cache;
 pub(super) use episodes::{Clip, Entry, read_episodes};

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::cells::{number_at, texts_at};
 use super::files::{Files, unreadable_json};
 use super::sheet::Sheet;
+use super::whole::Whole;
 use crate::Result;
 use crate::error::require;
 
@@ -29,12 +30,14 @@ pub fn read_tasks(files: &Files) -> Result<Tasks> {
 fn from_lines(files: &Files) -> Result<Tasks> {
     #[derive(Deserialize)]
     struct Line {
-        task_index: u64,
+        task_index: Whole,
+        /// It may be null, but a line without it has the text under another key.
+        #[serde(deserialize_with = "Option::deserialize")]
         task: Option<String>,
     }
     let (bytes, url, mut tasks) = (files.text(LINES)?, files.store.url(LINES), Tasks::new());
     for line in serde_json::Deserializer::from_slice(&bytes).into_iter() {
-        let Line { task_index, task } = line.map_err(|error| unreadable_json(&url, error))?;
+        let Line { task_index: Whole(task_index), task } = line.map_err(|error| unreadable_json(&url, error))?;
         let task = task.unwrap_or_default();
         let is_alone = tasks.insert(task_index, task.clone()).is_none_or(|other| other == task);
         require!(is_alone, "{url} gives two texts for task {task_index}; remove one of the lines");
