@@ -15,6 +15,7 @@ from typing import Any
 
 import importing
 import slow_proxy
+import watching
 
 HERE = Path(__file__).resolve().parent
 REFERENCE = HERE.parent / "tests/reference/torch"
@@ -153,16 +154,30 @@ class Comparison:
             for key, unit, most in (("seconds", "seconds", 11), ("peak_memory_mib", "MiB", 1.3)):
                 self.row(f"import {version}: {unit} for ten times the episodes / {unit}", many[key], few[key], most=most)
 
-    def dataset(self, episodes: int) -> str:
+    def logging(self) -> None:
+        data = self.dataset(4, held_out=1)
+        for name, settings in (("4 samples", ["batch.global=4"]), ("smallest", watching.SMALLEST)):
+            cost = watching.logged_minute(self.lockstep, data, f"{data}-{len(settings)}", settings)
+            what = f"logging, {name}, {1000 * cost['step_seconds']:.1f} ms a step"
+            most = 0.01 if name != "smallest" else None
+            self.row(f"{what}: share between steps", cost["share_between_steps"], most=most)
+            self.row(f"{what}: supervisor's share of a core", cost["supervisor_share"], most=most)
+            self.row(f"{what}: writes a minute", cost["writes_a_minute"], most=60)
+        report = watching.long_report(self.lockstep, data, 100_000)
+        self.row("report of 100,000 steps: seconds to make", report["making_seconds"])
+        self.row(f"report of 100,000 steps, {report['mb']:.1f} MB: seconds to open", report["opening_seconds"], most=2)
+
+    def dataset(self, episodes: int, held_out: int = 0) -> str:
         url = f"s3://{os.environ['TESTBED_S3_BUCKET']}/synth-{episodes}"
-        command = [str(self.lockstep), "data", "synth", "--out", url, "--episodes", str(episodes), "--holdout", "0"]
+        command = [str(self.lockstep), "data", "synth", "--out", url, f"--episodes={episodes}", f"--holdout={held_out}"]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return url
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["step", "loader", "checkpoint", "collective", "imports", "gpu"])
+    parts = ["step", "loader", "checkpoint", "collective", "imports", "logging", "gpu"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

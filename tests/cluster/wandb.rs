@@ -28,21 +28,36 @@ impl Stored {
         let row = |line: &str| {
             let mut row: serde_json::Map<_, _> = serde_json::from_str(&line.replace("NaN", "\"NaN\"")).unwrap();
             row.retain(|key, _| !["_timestamp", "_runtime", "_wandb"].contains(&key.as_str()));
-            Value::Object(row)
+            as_floats(Value::Object(row))
         };
         fs::read_to_string(self.0.join(file)).unwrap_or_default().lines().map(row).collect()
     }
 
     fn steps(&self) -> Vec<u64> {
-        self.rows("wandb-history.jsonl").iter().map(|row| row["_step"].as_u64().unwrap()).collect()
+        self.rows("wandb-history.jsonl").iter().map(|row| row["_step"].as_f64().unwrap() as u64).collect()
     }
 
     /// History, summary, and the media that the history names.
     fn content(&self) -> (Vec<Value>, Vec<Value>, Vec<Vec<u8>>) {
-        let history = self.rows("wandb-history.jsonl");
-        let paths = history.iter().filter_map(|row| row["eval/video"]["path"].as_str());
-        let media = paths.map(|path| fs::read(self.0.join("files").join(path)).unwrap()).collect();
-        (history, self.rows("wandb-summary.json"), media)
+        let [mut history, mut summary] = ["wandb-history.jsonl", "wandb-summary.json"].map(|file| self.rows(file));
+        // The step in a file's name is whichever the official client's other process had got to, so names differ.
+        let take_file = |row: &mut Value| {
+            let path = row.get_mut("eval/video")?["path"].take();
+            Some(fs::read(self.0.join("files").join(path.as_str().unwrap())).unwrap())
+        };
+        let media: Vec<_> = history.iter_mut().filter_map(take_file).collect();
+        assert!(summary.iter_mut().find_map(take_file).as_ref() == media.last());
+        (history, summary, media)
+    }
+}
+
+/// JSON has one kind of number, and the official client writes 5.0 as 5.
+fn as_floats(value: Value) -> Value {
+    match value {
+        Value::Number(number) => json!(number.as_f64()),
+        Value::Array(items) => items.into_iter().map(as_floats).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, value)| (key, as_floats(value))).collect(),
+        other => other,
     }
 }
 

@@ -49,7 +49,7 @@ pub fn submit(arguments: &K8s) -> Result<()> {
     if arguments.submit.image.is_none() {
         return Err(bad_input("give --image, an image built from k8s/Containerfile that the cluster can pull"));
     }
-    create(arguments, &job.name, &manifests, paths.len() < 2)?;
+    create(arguments, &job.name, &manifests, job.urls().any(|url| url.contains("://")))?;
     let namespace = arguments.namespace.as_ref().map_or(String::new(), |name| format!(" -n {name}"));
     let leader = format!("job-name={},batch.kubernetes.io/job-completion-index=0", job.name);
     tracing::info!("created the Job; follow it with: kubectl logs{namespace} -f -l {leader}");

@@ -13,7 +13,9 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote
 
 import graphql
@@ -159,7 +161,7 @@ class Run:
                     f"{name}: a row needs numbers _runtime and _timestamp")
         if name == HISTORY:
             steps = [json.loads(old[offset - 1])["_step"] if offset else -1] + [row.get("_step") for row in rows]
-            require(all(type(b) is int and a < b for a, b in zip(steps, steps[1:])), "_step must be a rising integer")
+            require(all(type(b) is int and a < b for a, b in pairwise(steps)), "_step must be a rising integer")
             list(media_in(rows))
         return old[:offset] + content + old[offset + len(content):]
 
@@ -193,8 +195,8 @@ class Run:
 class Api:
     """The root object of GraphQL requests."""
 
-    viewer = {"id": ENTITY, "entity": ENTITY, "username": ENTITY, "flags": "{}", "teams": {"edges": []}}
-    serverInfo = {"features": []}
+    viewer: ClassVar = {"id": ENTITY, "entity": ENTITY, "username": ENTITY, "flags": "{}", "teams": {"edges": []}}
+    serverInfo: ClassVar = {"features": []}
 
     def __init__(self, root, host):
         self.root, self.host = root, host
@@ -283,10 +285,10 @@ class Handler(BaseHTTPRequestHandler):
         record = {"time": time.time(), "method": self.command, "path": self.path, "body": text}
         status, reply, fault = 200, {}, None
         with self.lock:
-            if self.path != "/_fault" and self.fault["count"] > 0:
-                if self.fault["match"] in self.path + (text if self.path == "/graphql" else ""):
-                    self.fault["count"] -= 1
-                    fault = self.fault["answer"]
+            matches = self.fault["match"] in self.path + (text if self.path == "/graphql" else "")
+            if self.path != "/_fault" and self.fault["count"] > 0 and matches:
+                self.fault["count"] -= 1
+                fault = self.fault["answer"]
             try:
                 if "Transfer-Encoding" in self.headers:
                     self.close_connection = True
