@@ -91,6 +91,37 @@ class Comparison:
         self.row("fact_base, 128 samples, memory_steps = 1: seconds", seconds(128, 32, "model.memory_steps=1"))
         self.row("fact_base, 128 samples, TF32: seconds", seconds(128, 32, "cuda.tf32=true"))
 
+    def latency(self) -> None:
+        for threads in sorted({1, len(os.sched_getaffinity(0))}):
+            for size, chunks in (("tiny", 30), ("small", 3), ("base", 2)):
+                self.online(size, "cpu", "--threads", threads, "--chunks", chunks)
+
+    def gpu_latency(self) -> None:
+        for size in ("small", "base"):
+            self.online(size, "cuda")
+
+    def online(self, size: str, device: str, *work: object) -> None:
+        """On a CPU the target is PyTorch's time, and on a GPU what the method needs."""
+        sides = [
+            lambda: self.ours("policy", f"fact_{size}", f"--set=device={device}", *work),
+            lambda: figures(sys.executable, REFERENCE / "latency.py", "--config", size, "--device", device, *work),
+        ]
+        ours, theirs = self.in_turn(*sides)
+        for part, needed in (("chunk", 0.8), ("refinement", 0.2)):
+            what, key = f"fact_{size} {' '.join(map(str, work[:2])) or device}: {part}", f"{part}_seconds"
+            self.row(f"{what}, seconds / PyTorch's", ours[key], theirs[key], most=1 if device == "cpu" else None)
+            if device == "cuda":
+                self.row(f"{what}, seconds", ours[key], most=needed)
+
+    def serving(self) -> None:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            for line in ("data synth --out data", "train fact_tiny --data data --run run --steps 2", "export run --out to"):
+                subprocess.run([self.lockstep, *line.split()], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+            robots = HERE / "peers/robots.py"
+            memory = figures(os.environ["TESTBED_ROBOT_PYTHON"], robots, self.lockstep, f"{folder}/to", 10_000)
+        what = "server: MiB in the last of 10,000 requests / in the first 1,000"
+        self.row(what, memory["last_mib"], memory["first_mib"], most=1.1)
+
     def checkpoint(self) -> None:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             ours = self.ours("step", "fact_base", "--batch", 1, "--steps", 1, "--warmup", 1, "--save", folder)
@@ -176,7 +207,7 @@ class Comparison:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["step", "loader", "checkpoint", "collective", "imports", "logging", "gpu"]
+    parts = ["step", "loader", "checkpoint", "collective", "imports", "logging", "latency", "serving", "gpu", "gpu_latency"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
     parser.add_argument("--rounds", type=int, default=3)

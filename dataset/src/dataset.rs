@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use half::slice::HalfFloatSliceExt;
 
 use crate::manifest::{self, File, Group, Manifest, Shard};
 use crate::shard::{Layout, Rows};
+use crate::store::runtime;
 use crate::text::{TokenIndex, Tokens};
 use crate::{Encoder, Error, Result, Robot, Statistics, Store, TextEncoding};
 
@@ -15,7 +17,7 @@ const DOWNLOADS: usize = 4;
 
 /// One version of a dataset. Cheap to clone.
 #[derive(Clone)]
-pub struct Dataset(Arc<Opened>);
+pub struct Dataset(Arc<Opened>, Option<Arc<Statistics>>);
 
 struct Opened {
     store: Store,
@@ -46,7 +48,7 @@ impl Dataset {
     pub(crate) fn of(store: Store, version: u32, manifest: Manifest, fingerprint: String) -> Result<Dataset> {
         let layout = Layout::new(&manifest.robot, &manifest.encoder)?;
         let instructions = manifest.text.as_ref().map(TokenIndex::of).unwrap_or_default();
-        Ok(Dataset(Arc::new(Opened { store, version, manifest, fingerprint, layout, instructions })))
+        Ok(Dataset(Arc::new(Opened { store, version, manifest, fingerprint, layout, instructions }), None))
     }
 
     /// The dataset as it was at that version, if that is this one or an earlier one with that fingerprint.
@@ -89,7 +91,24 @@ impl Dataset {
     }
 
     pub fn statistics(&self) -> &Statistics {
-        &self.0.manifest.statistics
+        self.borrowed_statistics().unwrap_or(&self.0.manifest.statistics)
+    }
+
+    /// The same dataset, whose samples are normalised by another's quantiles. Its means stay its own.
+    pub fn with_quantiles(&self, other: &Statistics) -> Result<Dataset> {
+        let misfit = || Error::Invalid(format!("the kept statistics are of another robot than {}", self.url()));
+        let statistics = self.0.manifest.statistics.with_quantiles(other).ok_or_else(misfit)?;
+        Ok(Dataset(self.0.clone(), Some(statistics.into())))
+    }
+
+    /// Those that [`Dataset::with_quantiles`] gave it.
+    pub fn borrowed_statistics(&self) -> Option<&Statistics> {
+        self.1.as_deref()
+    }
+
+    /// `[tokens, width]` of one of [`Dataset::tasks`], if the instructions are encoded.
+    pub fn tokens(&self, task: &str) -> Result<Vec<f32>> {
+        Ok(runtime()?.block_on(self.0.instructions.fetch(self, task))?.to_f32_vec())
     }
 
     /// Training samples in an epoch.

@@ -31,6 +31,8 @@ impl Error {
 }
 
 /// Returns [`Error::Invalid`] with the formatted message unless the condition holds.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;

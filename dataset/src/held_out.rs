@@ -81,6 +81,12 @@ impl HeldOutEpisode {
         self.groups[group].sample(row, blocks, self.width)
     }
 
+    /// In physical units.
+    pub fn state(&self, frame: usize) -> &[f32] {
+        let (group, row) = self.anchors[frame];
+        self.groups[group].physical_state(row)
+    }
+
     /// `[width]`: the prediction that is always the mean of the training targets.
     pub fn mean_baseline(&self) -> Vec<f32> {
         self.normalised(self.dataset.statistics().action.mean.iter().map(|&mean| mean as f32).collect())
@@ -88,9 +94,8 @@ impl HeldOutEpisode {
 
     /// `[width]`: the prediction that the robot stays where it is at `start`. `None` if actions are not positions.
     pub fn repeat_baseline(&self, start: usize) -> Option<Vec<f32>> {
-        let ((group, row), robot) = (self.anchors[start], self.dataset.robot());
+        let (state, robot) = (self.state(start), self.dataset.robot());
         robot.actions_match_state().then(|| {
-            let state = self.groups[group].physical_state(row);
             let mut action = state.to_vec();
             robot.actions_to_targets(state, &mut action);
             self.normalised(action)

@@ -41,7 +41,9 @@ mod summary;
 mod synth;
 mod tally;
 mod text;
+mod units;
 mod verify;
+mod views;
 mod workers;
 mod writer;
 
@@ -49,6 +51,7 @@ pub use bytes::Bytes;
 pub use dataset::Dataset;
 pub use error::{Error, Result};
 pub use held_out::HeldOutEpisode;
+pub use image::RgbImage;
 pub use import::{DryRun, FrameEncoder, ImportOptions, Instructions, Latents, Part, dry_run, import, import_part};
 pub use loader::{Loader, LoaderConfig};
 pub use manifest::{Encoder, Skipped};
@@ -60,8 +63,10 @@ pub use sample::Sample;
 pub use statistics::{Quantiles, Statistics};
 pub use store::{Object, Store};
 pub use summary::Summary;
-pub use synth::{SynthOptions, synth};
+pub use synth::{Outcome, Simulator, SynthOptions, synth};
 pub use text::{MAX_TOKENS, TextEncoder, TextEncoding};
+pub use units::Units;
+pub use views::latent_of;
 
 /// Frames in a block, which is also the distance between the anchors of a sample's blocks.
 pub const HORIZON: usize = 16;

@@ -3,6 +3,7 @@ use rand_chacha::rand_core::{RngCore, SeedableRng};
 use sha2::{Digest, Sha256};
 
 /// A stream of random numbers that is a function of its key alone, and the same on every machine.
+#[derive(Clone)]
 pub struct Random(ChaCha8Rng);
 
 impl Random {

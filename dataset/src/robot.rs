@@ -34,6 +34,9 @@ pub struct Touch {
 pub struct Camera {
     pub name: String,
     pub view: View,
+    /// The height and the width that the recording declares.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<[usize; 2]>,
 }
 
 /// A camera's place in the tiled image.
@@ -96,12 +99,17 @@ impl Robot {
         }
     }
 
+    /// Whether actions can be relative to this state. An EEF62 state must hold two rotations.
+    pub fn can_be_in(&self, state: &[f32]) -> bool {
+        self.actions != ActionKind::Eef62 || state.chunks_exact(eef62::ARM).all(|arm| Pose::read(arm).is_rotation())
+    }
+
     pub(crate) fn future_states_to_targets(&self, state: &[f32], rows: &mut [f32]) {
         if self.actions_match_state() { self.actions_to_targets(state, rows) } else { shift(rows, state, -1.0, &[]) }
     }
 
     /// Numbers in one frame of touch.
-    pub(crate) fn touch_width(&self) -> usize {
+    pub fn touch_width(&self) -> usize {
         self.touch.map_or(0, |touch| touch.fingers * touch.channels)
     }
 

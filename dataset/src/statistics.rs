@@ -25,6 +25,24 @@ pub struct Quantiles {
     pub mean: Vec<f64>,
 }
 
+impl Statistics {
+    /// `None` if the other's states or actions are of another width. Touch that it lacks keeps its quantiles.
+    pub(crate) fn with_quantiles(&self, other: &Statistics) -> Option<Statistics> {
+        let taken = |own: &Quantiles, other: &Quantiles| {
+            (own.mean.len() == other.mean.len()).then(|| Quantiles { mean: own.mean.clone(), ..other.clone() })
+        };
+        let if_both = |own: &Option<Quantiles>, other: &Option<Quantiles>| {
+            own.as_ref().zip(other.as_ref()).and_then(|(own, other)| taken(own, other)).or(own.clone())
+        };
+        Some(Statistics {
+            state: taken(&self.state, &other.state)?,
+            action: taken(&self.action, &other.action)?,
+            future_state: if_both(&self.future_state, &other.future_state),
+            touch: if_both(&self.touch, &other.touch),
+        })
+    }
+}
+
 impl Quantiles {
     /// Maps rows of physical values to [-1, 1], clipping what lies outside the quantiles.
     pub fn normalise(&self, rows: &mut [f32]) {

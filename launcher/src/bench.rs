@@ -5,17 +5,19 @@ use std::time::Duration;
 use anyhow::Result;
 use lockstep_dataset::{Dataset, SynthOptions, synth};
 use lockstep_trainer::{
-    CollectiveBench, ConfigSource, LoaderBench, Metrics, StepBench, bench_collective, bench_loader, bench_step,
+    CollectiveBench, ConfigSource, LoaderBench, Metrics, StepBench, bench_collective, bench_loader, bench_policy,
+    bench_step,
 };
 use serde_json::Value;
 
-use crate::cli::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
+use crate::cli::{Bench, CollectiveArguments, LoaderArguments, PolicyArguments, StepArguments};
 use crate::console::{Console, print};
 
 pub fn run(command: Bench, console: &Console) -> Result<()> {
     let (json, figures) = match command {
         Bench::Step(arguments) => (arguments.json, step(arguments, console)?),
         Bench::Loader(arguments) => (arguments.json, loader(arguments, console)?),
+        Bench::Policy(arguments) => (arguments.json, policy(arguments, console)?),
         Bench::Collective(CollectiveArguments { ranks, megabytes, bucket_megabytes, rounds, json }) => {
             let [ranks, megabytes, bucket_megabytes, rounds] =
                 [ranks, megabytes, bucket_megabytes, rounds].map(usize::from);
@@ -39,10 +41,19 @@ fn step(arguments: StepArguments, console: &Console) -> Result<Metrics> {
     let settings = [vec![format!("batch.global={batch}"), format!("batch.micro={batch}")], set].concat();
     let config = &ConfigSource::read(&config, &settings)?;
     config.resolve()?;
-    rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or_default().into()).build_global()?;
     let bench =
         |dataset: &Dataset| bench_step(StepBench { config, dataset, warmup, steps, checkpoint: save.as_deref() });
-    let mut figures = on_dataset(data, 1, console, bench)?;
+    on_threads(threads, || on_dataset(data, 1, console, bench))
+}
+
+fn policy(PolicyArguments { config, threads, chunks, set, .. }: PolicyArguments, console: &Console) -> Result<Metrics> {
+    let config = &ConfigSource::read(&config, &set)?;
+    on_threads(threads, || on_dataset(None, 1, console, |dataset| bench_policy(config, dataset, chunks.into())))
+}
+
+fn on_threads(threads: Option<u16>, bench: impl FnOnce() -> Result<Metrics>) -> Result<Metrics> {
+    rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or_default().into()).build_global()?;
+    let mut figures = bench()?;
     figures.insert("threads".into(), rayon::current_num_threads().into());
     Ok(figures)
 }

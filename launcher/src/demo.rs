@@ -26,7 +26,7 @@ pub fn run(out: &Path, console: &Console) -> Result<u8> {
         let settings: Vec<String> = SETTINGS.map(String::from).into_iter().chain([format!("steps={STEPS}")]).collect();
         let config = ConfigSource::read("fact_tiny", &settings)?.with_variables();
         let data = Data { urls: vec![data], ..Data::default() };
-        Ok(Request { config, data, run: run.clone(), from: None, stop_at: None, accept_changes: false })
+        Ok(Request { config, data, run: run.clone(), from: None, init: None, stop_at: None, accept_changes: false })
     };
     let code = supervisor::train_alone(request, supervisor::cores().min(MAX_RANKS), console)?;
     if code == exit::DONE {

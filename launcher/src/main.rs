@@ -13,6 +13,7 @@ mod placement;
 mod protocol;
 mod rank;
 mod runs;
+mod serve;
 mod submit;
 mod supervisor;
 
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use cli::{Cli, Command};
+use cli::{Cli, Command, Export};
 use console::Console;
 
 /// A step frees and takes again the same large buffers, which the system's allocator would map afresh each time.
@@ -54,6 +55,10 @@ fn run(command: Command) -> Result<u8> {
         Command::Drill(arguments) => drill::run(&arguments)?,
         Command::Bench(command) => bench::run(command, &console)?,
         Command::Data(command) => data::run(command, &console)?,
+        Command::Export(Export { run, out, weights, dataset, data }) => {
+            console::print(lockstep_trainer::export(&run, &weights.options(dataset, data), &out)?)?;
+        }
+        Command::Serve(arguments) => serve::run(arguments)?,
         Command::Run(command) => runs::run(command, &console)?,
     }
     Ok(exit::DONE)

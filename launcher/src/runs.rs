@@ -5,9 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_trainer::{Run, ScoreOptions, State, diff, replay, score_run, sync};
+use lockstep_trainer::{ClosedLoop, Run, ScoreOptions, State, closed_loop, diff, replay, score_run, sync};
 
-use crate::cli::RunCommand;
+use crate::cli::{Eval, RunCommand};
 use crate::console::{Console, print, print_as};
 use crate::exit::bad_input;
 use crate::logs;
@@ -28,11 +28,7 @@ pub fn run(command: RunCommand, console: &Console) -> Result<()> {
             let settings: Vec<_> = given.filter_map(|(key, value)| Some(format!("wandb.{key}={}", value?))).collect();
             print(sync(&Run::open(&run)?, &settings, follow)?)
         }
-        RunCommand::Eval { run, step, data, shuffle_touch, raw_weights, json } => {
-            let (run, options) =
-                (Run::open(&run)?, ScoreOptions { checkpoint: step, data, shuffle_touch, raw_weights });
-            print_as(json, &console.over_episodes("scoring", |progress| score_run(&run, &options, progress))?)
-        }
+        RunCommand::Eval(arguments) => eval(arguments, console),
         RunCommand::Replay { run, step, data, json } => {
             let run = Run::open(&run)?;
             let replay = console.over("steps", "replaying", |progress| replay(&run, step.get(), &data, progress))?;
@@ -42,6 +38,17 @@ pub fn run(command: RunCommand, console: &Console) -> Result<()> {
         }
         RunCommand::Diff { first, second, json } => print_as(json, &diff([&Run::open(&first)?, &Run::open(&second)?])?),
     }
+}
+
+fn eval(arguments: Eval, console: &Console) -> Result<()> {
+    let Eval { run, weights, data, shuffle_touch, actions, scenes, seed, video, json, .. } = arguments;
+    if arguments.closed_loop {
+        let options = ClosedLoop { weights: weights.options(None, data), scenes, seed, video };
+        return print_as(json, &console.over("scenes", "playing", |progress| closed_loop(&run, &options, progress))?);
+    }
+    let (checkpoint, raw_weights) = (weights.step, weights.raw_weights);
+    let (run, options) = (Run::open(&run)?, ScoreOptions { checkpoint, data, shuffle_touch, raw_weights, actions });
+    print_as(json, &console.over_episodes("scoring", |progress| score_run(&run, &options, progress))?)
 }
 
 fn watch(run: &str, json: bool) -> Result<()> {

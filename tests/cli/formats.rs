@@ -36,3 +36,14 @@ fn a_newer_format_is_refused_rather_than_taken_for_damage() {
         lab.run("train run.toml --data data --run run").failed(2, &[file, "upgrade lockstep"]);
     }
 }
+
+/// `export-format-1` is that run's export. Loading it checks the outputs that were recorded then.
+#[test]
+fn an_export_of_format_1_gives_its_recorded_outputs_and_can_be_fine_tuned() {
+    let lab = lab();
+    lab.copy_in("tests/cli/fixtures/export-format-1", "policy");
+    assert_eq!(crate::exporting::load(&lab, "policy").unwrap().about().source.weights_digest, lab.digest("run"));
+    lab.ok("export run --out again --data data");
+    lab.call("cmp policy/model.safetensors again/model.safetensors");
+    lab.ok("train run.toml --data data --run tuned --init policy --statistics keep").says_once(&["tensors new: 0"]);
+}

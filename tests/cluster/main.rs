@@ -1,5 +1,5 @@
-//! The binary against real MinIO, Slurm, Open MPI, Kubernetes, TensorBoard and Chromium, and a stand-in for W&B.
-//! `tests/cluster/run` starts them, and runs these tests one at a time in their network namespace.
+//! The binary against real MinIO, Slurm, Open MPI, Kubernetes, TensorBoard, Chromium and openpi's client, and a
+//! stand-in for W&B. `tests/cluster/run` starts them, and runs these tests one at a time in their network namespace.
 
 mod bucket;
 mod kubernetes;
@@ -7,6 +7,7 @@ mod kubernetes;
 #[path = "../cli/lab.rs"]
 mod lab;
 mod mpi;
+mod openpi;
 mod partition;
 mod proxy;
 mod slurm;

@@ -19,7 +19,7 @@ pub struct Diff {
     pub config: Differences,
     pub data: Differences,
     pub program: Differences,
-    /// Branch points and accepted changes.
+    /// Branch points, fine-tuning and accepted changes.
     pub history: Differences,
     /// How many steps that both have logged are the same, up to the first that is not.
     pub same_steps: u64,
@@ -104,7 +104,8 @@ fn history(run: &Run) -> Facts {
     let (origin, changes) = (run.description.origin.iter(), run.description.changes.iter());
     let origin = origin.map(|origin| ("from".into(), format!("{}@{}", origin.run, origin.step).into()));
     let changes = changes.map(|change| (format!("after step {}", change.after_step), change.what.join(", ").into()));
-    origin.chain(changes).collect()
+    let init = run.description.init.iter().map(|init| ("init".into(), init.to_string().into()));
+    origin.chain(init).chain(changes).collect()
 }
 
 impl fmt::Display for Diff {

@@ -30,6 +30,8 @@ pub struct Job {
     pub(crate) run: String,
     /// To resume from, newest first.
     pub checkpoints: Vec<Checkpoint>,
+    /// Whether the run holds the weights that it begins from.
+    pub(crate) is_fine_tuning: bool,
     /// Ranks prove it to one another.
     pub(crate) secret: String,
 }

@@ -15,11 +15,13 @@ mod bench;
 mod blame;
 mod bundle;
 mod checkpoint;
+mod closed_loop;
 mod config;
 mod diff;
 mod encoders;
 mod error;
 mod evaluation;
+mod export;
 mod fact;
 mod family;
 mod feeder;
@@ -34,17 +36,20 @@ mod speed;
 mod stepper;
 mod stopwatch;
 mod train;
+mod trained;
 mod unsupervised;
 mod video;
 mod wandb;
 
-pub use bench::{CollectiveBench, LoaderBench, StepBench, bench_collective, bench_loader, bench_step};
+pub use bench::{CollectiveBench, LoaderBench, StepBench, bench_collective, bench_loader, bench_policy, bench_step};
 pub use blame::Suspect;
 pub use checkpoint::{Checkpoint, Divergence, Shares};
+pub use closed_loop::{ClosedLoop, Rates, closed_loop};
 pub use config::{Config, ConfigSource, OptimizerConfig, RecoveryConfig};
 pub use diff::{Diff, diff};
 pub use encoders::{frame_encoder, text_encoder};
 pub use error::{Error, Result};
+pub use export::{ExportOptions, export};
 pub use fact::{Score, ScoreOptions, Scores, score_run};
 pub use hardware::Hardware;
 pub use job::{Activity, Event, Fault, Job, Metrics, Seat, Supervisor};
@@ -52,7 +57,8 @@ pub use replay::{Replay, replay};
 pub use replica::{Gradients, Layout, Link, Replica, Report, Totals};
 pub use report::report;
 pub use run::{
-    BranchPoint, Choice, Data, LogReader, Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status, Writer,
+    BranchPoint, Choice, Data, Init, LogReader, Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status,
+    Writer,
 };
 pub use train::train;
 pub use wandb::{Uploader, sync};

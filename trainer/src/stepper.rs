@@ -39,7 +39,8 @@ impl Stepper {
         let stages = family.stages(config.precision.compute_type());
         let news = config.cuda.fused.then(|| hardware.check_kernels(&device, &stages, config.cuda.tf32)).flatten();
         let flops = family.flops_per_sample() * samples as f64 / link.ranks as f64;
-        let layout = Layout::new(family.parameters(), config.collective.bucket_mb);
+        let layout = Layout::new(family.parameters(), config.collective.bucket_mb)
+            .freezing(|parameter| config.optimizer.freezes(&parameter.name));
         let mut replica = Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter));
         replica.keeps_average = config.optimizer.ema_decay > 0.0;
         Self {

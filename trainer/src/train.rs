@@ -6,10 +6,10 @@ use std::time::Instant;
 use lockstep_collective::share;
 use lockstep_dataset::{Loader, Store};
 
-use crate::checkpoint::{Progress, Saver, Shelf, resume};
+use crate::checkpoint::{Progress, Saver, Shelf, resume, set_first_weights};
 use crate::evaluation::Evaluation;
 use crate::fact::FactFamily;
-use crate::family::{Family, MicroBatch, initial_values};
+use crate::family::{Family, MicroBatch};
 use crate::feeder::Feeder;
 use crate::hardware::{join, preflight};
 use crate::run::{DatasetIdentity, now};
@@ -27,10 +27,10 @@ pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<
         preflight(job, seat, &link)?.into_iter().for_each(|line| supervisor.report(Event::Measured(line)));
     }
     let mut stepper = Stepper::new(config, &family, &seat.hardware, seat.local_rank, link);
-    let mut progress = resume(&store, &job.checkpoints, &mut stepper.replica, &*supervisor)?.unwrap_or_else(|| {
-        stepper.replica.set_weights(|parameter| initial_values(config.seed, parameter));
-        Progress::default()
-    });
+    let mut progress = resume(&store, &job.checkpoints, &mut stepper.replica, &*supervisor)?.unwrap_or_default();
+    if job.checkpoints.is_empty() {
+        set_first_weights(&store, job.is_fine_tuning, config.seed, &mut stepper.replica, &*supervisor)?;
+    }
 
     let (micro, steps) = (config.batch.micro, progress.step + 1..job.last_step + 1);
     let mine = share(config.batch.micro_batches(), job.ranks(), rank);

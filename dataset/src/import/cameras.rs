@@ -18,7 +18,7 @@ pub(super) fn choose(
     let colour = info.features.iter().filter(|(_, feature)| feature.is_colour_camera());
     let mut names: Vec<&str> = colour.map(|(name, _)| name.as_str()).collect();
     if let Some(wanted) = wanted {
-        return as_listed(wanted, &names);
+        return as_listed(info, wanted, &names);
     }
     names.retain(|name| !["tactile", "depth"].iter().any(|word| name.to_lowercase().contains(word)));
     let is_there = |name: &&str| {
@@ -39,7 +39,7 @@ pub(super) fn choose(
         warnings.push(format!("the image has room for three cameras, so these are left out: {}", rest.join(", ")));
     }
     let placed = places.into_iter().zip(View::ALL);
-    Ok(placed.filter_map(|(name, view)| Some(Camera { name: name?.into(), view })).collect())
+    Ok(placed.filter_map(|(name, view)| Some(camera(info, name?, view))).collect())
 }
 
 fn listed(places: Places<'_>) -> Vec<&str> {
@@ -47,7 +47,15 @@ fn listed(places: Places<'_>) -> Vec<&str> {
     places[..used].iter().map(|name| name.unwrap_or(NONE)).collect()
 }
 
-fn as_listed(wanted: &[String], names: &[&str]) -> Result<Vec<Camera>> {
+fn camera(info: &Info, name: &str, view: View) -> Camera {
+    let size = match info.features[name].shape()[..] {
+        [height @ 1.., width @ 1.., 3] | [3, height @ 1.., width @ 1..] => Some([height, width]),
+        _ => None,
+    };
+    Camera { name: name.into(), view, size }
+}
+
+fn as_listed(info: &Info, wanted: &[String], names: &[&str]) -> Result<Vec<Camera>> {
     require!(wanted.len() <= View::ALL.len(), "--cameras takes at most three: head, left wrist, right wrist");
     let mut cameras: Vec<Camera> = Vec::new();
     for (wanted, view) in wanted.iter().zip(View::ALL).filter(|(name, _)| *name != NONE) {
@@ -58,7 +66,7 @@ fn as_listed(wanted: &[String], names: &[&str]) -> Result<Vec<Camera>> {
             return Err(Error::Invalid(format!("--cameras {wanted} does not name one colour camera; use {known}")));
         };
         require!(cameras.iter().all(|camera| camera.name != name), "--cameras names {name} twice");
-        cameras.push(Camera { name: name.into(), view });
+        cameras.push(camera(info, name, view));
     }
     Ok(cameras)
 }

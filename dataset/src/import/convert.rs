@@ -1,9 +1,8 @@
 //! From one recorded episode to 20 Hz.
 
 use half::f16;
-use image::{RgbImage, imageops};
 
-use super::frames::{self, Frames, Playing, VIEW_HEIGHT, VIEW_WIDTH};
+use super::frames::{self, Frames, Playing};
 use super::identity::contents;
 use super::options::{FrameEncoder, Latents};
 use super::precomputed::read_latents;
@@ -11,6 +10,7 @@ use super::recording::{Entry, Table};
 use super::source::Source;
 use crate::episode::{Episode, Series};
 use crate::error::require;
+use crate::views::{black_tile, place};
 use crate::{Error, Result, View, pixels};
 
 const TILES_AT_ONCE: usize = 8;
@@ -85,13 +85,12 @@ fn encode(views: &mut Views, grid: &[usize], encoder: &dyn FrameEncoder) -> Resu
     let mut latents = Series::new(encoder.describe().latent.iter().product());
     // Without a camera every tile is the same.
     let rows: Vec<&[usize]> = grid.chunk_by(|a, b| a == b || views.is_empty()).collect();
-    let mut tile = RgbImage::new(2 * VIEW_WIDTH, 2 * VIEW_HEIGHT);
+    let mut tile = black_tile();
     for rows in rows.chunks(TILES_AT_ONCE) {
         let mut tiles = Vec::new();
         for steps in rows {
             for (view, frames) in views.iter_mut() {
-                let (top, left) = view.corner(VIEW_HEIGHT as usize, VIEW_WIDTH as usize);
-                imageops::replace(&mut tile, frames.view(steps[0])?, left as i64, top as i64);
+                place(&mut tile, *view, frames.view(steps[0])?);
             }
             tiles.extend_from_slice(&tile);
         }

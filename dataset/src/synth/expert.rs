@@ -1,6 +1,6 @@
 //! The demonstrator. It keeps no memory and reads no clock, so it can take over from any state.
 
-use super::scene::{FRAME_SECONDS, OPEN, SURFACE, Scene, TRACKING, eef62_of, natural_pose};
+use super::scene::{FRAME_SECONDS, OPEN, SQUEEZE_PER_LOAD, SURFACE, Scene, TRACKING, eef62_of, natural_pose};
 use crate::eef62::{self, Vector, add, length, scale, sub, unit};
 
 /// In metres a second.
@@ -11,11 +11,8 @@ const APPROACH_RATE: f32 = 4.0;
 /// The fingers close while the hands cover these distances from the handles.
 const CLOSING: (f32, f32) = (0.14, 0.02);
 const LIFT: f32 = 0.09;
-/// Closure beyond the handle's surface, without a load and for each unit of it.
+/// Closure beyond the handle's surface, on top of what the load needs.
 const LIGHT_SQUEEZE: f32 = 0.04;
-/// Small, as a real grip's is. A large one would show through the noise at which the force stage starts, and that stage
-/// would learn to follow the coarse stage's guess instead of touch.
-const SQUEEZE_PER_LOAD: f32 = 0.15;
 
 /// The absolute EEF62 target for this frame.
 pub(super) fn act(scene: &Scene) -> [f32; eef62::WIDTH] {

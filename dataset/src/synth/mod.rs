@@ -8,6 +8,7 @@ mod canvas;
 mod expert;
 mod render;
 mod scene;
+mod simulator;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -19,6 +20,7 @@ use crate::writer::{MAX_EPISODES, Writer, check_stride, occupied};
 use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, Store, View, eef62, manifest, pixels};
 use render::render;
 use scene::{Scene, TOUCH};
+pub use simulator::{Outcome, Simulator};
 
 const TASK: &str = "Carry the pot to the mat with both hands.";
 /// The expert needs 6 to 8 s.
@@ -75,7 +77,7 @@ fn robot() -> Robot {
         actions: ActionKind::Eef62,
         grippers: Vec::new(),
         touch: Some(TOUCH),
-        cameras: cameras.map(|(name, view)| Camera { name: name.into(), view }).collect(),
+        cameras: cameras.map(|(name, view)| Camera { name: name.into(), view, size: None }).collect(),
     }
 }
 

@@ -18,18 +18,31 @@ pub(super) const POT_HEIGHT: f32 = 0.09;
 const GRASP_DISTANCE: f32 = 0.03;
 /// The time in which the pot's weight passes from the table to the hands.
 const LOADING_SECONDS: f32 = 0.3;
+/// The squeeze that friction needs for each unit of load. It is small, as a real grip's is. A large one would show
+/// through the noise at which the force stage starts, and that stage would learn to follow the coarse stage's guess
+/// instead of touch.
+pub(super) const SQUEEZE_PER_LOAD: f32 = 0.15;
+/// A handle slides through the fingers at this many metres a second for each unit of squeeze that is lacking.
+const SLIDING: f32 = 4.0;
+/// It is lost when it has slid this far.
+const FINGERTIP: f32 = 0.02;
+/// A pot that is let go any higher than this has been dropped.
+const HARMLESS_FALL: f32 = 0.02;
 
+#[derive(Clone)]
 pub(super) struct Scene {
     /// Left, right.
     pub hands: [Hand; 2],
     /// The middle of the pot's base.
     pub pot: Vector,
     pub mat: Vector,
+    pub was_dropped: bool,
     seconds: f32,
     /// The share of the pot's weight that the hands carry.
     carried: f32,
 }
 
+#[derive(Clone)]
 pub(super) struct Hand {
     /// 1 for the left hand, -1 for the right.
     pub side: f32,
@@ -37,7 +50,9 @@ pub(super) struct Hand {
     /// All joints bend together, each in proportion to this.
     pub closure: f32,
     /// How far beyond the handle's surface the fingers are told to close. Only touch shows it.
-    squeeze: f32,
+    pub squeeze: f32,
+    /// How far the handle has slid since it was taken.
+    slid: f32,
     /// The angular frequency and phase of each swing of the hidden weight.
     swings: [(f32, f32); 2],
 }
@@ -50,9 +65,9 @@ impl Scene {
         let hands = [1.0, -1.0].map(|side| {
             let home = [random.between(0.15, 0.21), side * random.between(0.21, 0.27), random.between(0.15, 0.19)];
             let swings = [(3.0, 4.0), (5.0, 8.0)].map(|(a, b)| (TAU / random.between(a, b), random.between(0.0, TAU)));
-            Hand { side, pose: natural_pose(home, side), closure: OPEN, squeeze: 0.0, swings }
+            Hand { side, pose: natural_pose(home, side), closure: OPEN, squeeze: 0.0, slid: 0.0, swings }
         });
-        Scene { hands, pot, mat, seconds: 0.0, carried: 0.0 }
+        Scene { hands, pot, mat, was_dropped: false, seconds: 0.0, carried: 0.0 }
     }
 
     /// Advances one frame towards an absolute EEF62 target.
@@ -74,11 +89,16 @@ impl Scene {
                 (hand.closure, hand.squeeze) = (SURFACE, (wanted - SURFACE).max(0.0));
             }
         }
-        if was_held && self.is_held() {
+        for hand in &mut self.hands {
+            let lack = (SQUEEZE_PER_LOAD * self.carried * hand.load(self.seconds) - hand.squeeze).max(0.0);
+            hand.slid = if was_held { hand.slid + SLIDING * lack * FRAME_SECONDS } else { 0.0 };
+        }
+        if was_held && self.is_held() && self.hands.iter().all(|hand| hand.slid < FINGERTIP) {
             self.pot = add(self.pot, moved);
             self.pot[2] = self.pot[2].max(0.0);
             self.carried = (self.carried + FRAME_SECONDS / LOADING_SECONDS).min(1.0);
         } else {
+            self.was_dropped |= self.pot[2] > HARMLESS_FALL;
             (self.pot[2], self.carried) = (0.0, 0.0);
         }
         self.seconds += FRAME_SECONDS;

@@ -10,6 +10,8 @@ pub enum Bench {
     Loader(LoaderArguments),
     /// Time the sum of a gradient over ranks on this machine, over the built-in TCP collective
     Collective(CollectiveArguments),
+    /// Time how long a robot waits for a chunk and for a refinement
+    Policy(PolicyArguments),
 }
 
 #[derive(Args)]
@@ -77,6 +79,23 @@ pub struct CollectiveArguments {
     /// Timed rounds, whose median is given
     #[arg(long, value_name = "N", default_value_t = 7, value_parser = value_parser!(u16).range(1..))]
     pub rounds: u16,
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PolicyArguments {
+    /// fact_base, fact_small, fact_tiny, or a TOML or JSON file
+    pub config: String,
+    /// CPU threads [default: all]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Timed chunks, each with its refinements. The medians are given
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u16).range(1..))]
+    pub chunks: u16,
+    /// Override a config key, such as device=cpu
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
     #[arg(long)]
     pub json: bool,
 }

@@ -2,8 +2,8 @@
 
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 
-use clap::{Args, Subcommand};
-use lockstep_trainer::{BranchPoint, ConfigSource, Data, Request, Result};
+use clap::{Args, Subcommand, ValueEnum};
+use lockstep_trainer::{BranchPoint, ConfigSource, Data, Init, Request, Result};
 
 const DEFAULT_NODES: usize = 4;
 const DEFAULT_GPUS: usize = 8;
@@ -24,6 +24,15 @@ pub struct Recipe {
     /// Begin at another run's checkpoint, optimizer included. CONFIG and --data then default to that run's
     #[arg(long, value_name = "RUN@STEP")]
     pub from: Option<BranchPoint>,
+    /// Fine-tune: begin at step 1 with the weights of an export, or of a run's checkpoint (RUN, RUN@STEP or RUN@best)
+    #[arg(long, value_name = "URL", conflicts_with = "from")]
+    init: Option<BranchPoint>,
+    /// With --init: normalise as those weights were trained, or by the new data [default: recompute]
+    #[arg(long, requires = "init")]
+    statistics: Option<Statistics>,
+    /// Parameters that stay as they are, by how their names begin, such as coarse.layers,force.vq
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    freeze: Vec<String>,
     /// Processes on each machine [default: one for each GPU, else 1]
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
@@ -38,12 +47,23 @@ pub struct Recipe {
     set: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Statistics {
+    Keep,
+    Recompute,
+}
+
 impl Recipe {
+    pub fn init(&self) -> Option<Init> {
+        self.init.clone().map(|source| Init { source, keeps_statistics: self.statistics == Some(Statistics::Keep) })
+    }
+
     /// For a job that writes `run`.
     pub fn read(&self, run: Option<&str>, further: impl IntoIterator<Item = String>) -> Result<(ConfigSource, Data)> {
         let mut settings = self.set.clone();
         settings.extend(self.steps.map(|steps| format!("steps={steps}")));
         settings.extend(self.video_steps.map(|steps| format!("eval.video_steps={steps}")));
+        settings.extend((!self.freeze.is_empty()).then(|| format!("optimizer.freeze={}", self.freeze.join(","))));
         settings.extend(further);
         let from = self.from.as_ref().filter(|_| self.config.is_none() || self.data.is_empty());
         let (config, data) = from.map(|from| from.inherited(run, &settings)).transpose()?.unzip();
@@ -93,6 +113,7 @@ impl Train {
             config: config.with_variables(),
             data: Data { newest: self.newest_data, ..data },
             from: self.recipe.from.clone(),
+            init: self.recipe.init(),
             run: self.run.clone(),
             stop_at: self.stop_at.map(Into::into),
             accept_changes: self.accept_changes,

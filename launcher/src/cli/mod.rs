@@ -4,15 +4,17 @@ mod bench;
 mod data;
 mod jobs;
 mod runs;
+mod serve;
 
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-pub use bench::{Bench, CollectiveArguments, LoaderArguments, StepArguments};
+pub use bench::{Bench, CollectiveArguments, LoaderArguments, PolicyArguments, StepArguments};
 pub use data::{DataCommand, Import, Split};
 pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
-pub use runs::RunCommand;
+pub use runs::{Eval, RunCommand};
+pub use serve::{Export, Serve};
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
 #[derive(Parser)]
@@ -56,11 +58,15 @@ pub enum Command {
     Submit(Box<Scheduler>),
     /// Train briefly on this machine under faults, and compare with an undisturbed run
     Drill(Drill),
-    /// Time a step, the loader or the built-in collective
+    /// Time a step, the loader, the built-in collective or a served policy
     #[command(subcommand)]
     Bench(Bench),
     #[command(flatten)]
     Run(RunCommand),
+    /// Write a checkpoint into one folder with all that a robot needs
+    Export(Export),
+    /// Serve an export to robots, over openpi's websocket protocol
+    Serve(Serve),
     /// One of the processes that `train` starts
     #[command(hide = true)]
     Rank {

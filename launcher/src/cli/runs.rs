@@ -3,8 +3,9 @@
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
-use clap::Subcommand;
-use lockstep_trainer::Choice;
+use clap::{Args, Subcommand, value_parser};
+
+use super::serve::Weights;
 
 #[derive(Subcommand)]
 pub enum RunCommand {
@@ -52,24 +53,8 @@ pub enum RunCommand {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Score a checkpoint on all held-out episodes, by task and by joints, beside two baselines
-    Eval {
-        run: String,
-        /// The checkpoint to score: a step, best or newest
-        #[arg(long, value_name = "N", default_value_t)]
-        step: Choice,
-        /// Those of the run's datasets to score on, wherever they are now [default: all]
-        #[arg(long, value_name = "URL")]
-        data: Vec<String>,
-        /// Feed each chunk the touch of another episode, to see what the policy gets from touch
-        #[arg(long)]
-        shuffle_touch: bool,
-        /// Score the weights themselves where the run keeps a moving average of them
-        #[arg(long)]
-        raw_weights: bool,
-        #[arg(long)]
-        json: bool,
-    },
+    /// Score a checkpoint on all held-out episodes, by task and by joints, beside two baselines; or in the simulator
+    Eval(Eval),
     /// Compute a step again, and rank its samples and layers by their part in its gradient
     Replay {
         run: String,
@@ -90,4 +75,35 @@ pub enum RunCommand {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A run. With --closed-loop it may also be an export
+    pub run: String,
+    #[command(flatten)]
+    pub weights: Weights,
+    /// Those of the run's datasets to score on, wherever they are now [default: all]
+    #[arg(long, value_name = "URL")]
+    pub data: Vec<String>,
+    /// Feed each chunk the touch of another episode, to see what the policy gets from touch
+    #[arg(long)]
+    pub shuffle_touch: bool,
+    /// Also write each chunk's actions, in the robot's units, as JSON lines
+    #[arg(long, value_name = "FILE")]
+    pub actions: Option<PathBuf>,
+    /// Let the policy drive the simulated robot of `data synth`, with and without touch
+    #[arg(long, conflicts_with_all = ["shuffle_touch", "actions"])]
+    pub closed_loop: bool,
+    /// How many unseen scenes
+    #[arg(long, value_name = "N", default_value_t = 100, requires = "closed_loop", value_parser = value_parser!(u64).range(1..=100_000))]
+    pub scenes: u64,
+    /// Picks the scenes
+    #[arg(long, value_name = "S", default_value_t = 0, requires = "closed_loop")]
+    pub seed: u64,
+    /// Where the film of the first scenes goes
+    #[arg(long, value_name = "FILE", default_value = "closed-loop.mp4", requires = "closed_loop")]
+    pub video: PathBuf,
+    #[arg(long)]
+    pub json: bool,
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use lockstep_collective::Secret;
 use lockstep_dataset::{Random, Store};
-use lockstep_trainer::{Metrics, Run};
+use lockstep_trainer::{Init, Metrics, Run};
 use rustix::process::Signal;
 
 pub use trace::{Moment, Trace};
@@ -38,6 +38,7 @@ pub fn run(drill: &Drill) -> Result<()> {
     let steps = format!("steps={}", source.resolve()?.steps.max(MIN_STEPS));
     let mut common = [vec![config.display().to_string()], data.flags()].concat();
     common.extend(drill.recipe.from.iter().map(|from| format!("--from={from}")));
+    common.extend(drill.recipe.init().iter().flat_map(Init::flags));
     common.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
     common.extend(drill.recipe.ranks.map(|ranks| format!("--ranks={ranks}")));
 

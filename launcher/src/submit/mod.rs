@@ -7,7 +7,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use lockstep_trainer::{BranchPoint, Config, Data, Request};
+use lockstep_trainer::{BranchPoint, Config, Data, Init, Request};
 use minijinja::{Environment, UndefinedBehavior, Value};
 
 use crate::cli::{Scheduler, Submit};
@@ -39,8 +39,12 @@ impl Job {
     fn new(arguments: &Submit, locate: impl Fn(&str) -> Result<String>) -> Result<Job> {
         let (request, size) = (arguments.train.request()?, arguments.size);
         let urls = request.data.urls.iter().map(|url| locate(url)).collect::<Result<_>>()?;
-        let from = request.from.map(|from| locate(&from.run).map(|run| BranchPoint { run, ..from })).transpose()?;
-        let request = Request { data: Data { urls, ..request.data }, run: locate(&request.run)?, from, ..request };
+        let located = |point: BranchPoint| locate(&point.run).map(|run| BranchPoint { run, ..point });
+        let from = request.from.map(located).transpose()?;
+        let init =
+            request.init.map(|init| located(init.source.clone()).map(|source| Init { source, ..init })).transpose()?;
+        let request =
+            Request { data: Data { urls, ..request.data }, run: locate(&request.run)?, from, init, ..request };
         let (config, ranks_per_node) = (request.config.resolve()?, size.ranks_per_node(arguments.train.recipe.ranks()));
         config.check_ranks(size.nodes().saturating_mul(ranks_per_node))?;
         if config.needs_gpu() && size.gpus_per_node() == 0 {
@@ -52,16 +56,18 @@ impl Job {
 
     /// Of the datasets and the runs.
     fn urls(&self) -> impl Iterator<Item = &str> {
-        let parent = self.request.from.as_ref().map(|from| &from.run);
+        let init = self.request.init.as_ref().map(|init| &init.source);
+        let parent = self.request.from.as_ref().or(init).map(|point| &point.run);
         self.request.data.urls.iter().chain([&self.request.run]).chain(parent).map(String::as_str)
     }
 
     /// Those of `lockstep train` after the config.
     fn flags(&self) -> Vec<String> {
-        let Request { data, run, from, stop_at, accept_changes, .. } = &self.request;
+        let Request { data, run, from, init, stop_at, accept_changes, .. } = &self.request;
         let mut flags = data.flags();
         flags.extend([format!("--run={run}"), format!("--ranks={}", self.ranks_per_node)]);
         flags.extend(from.iter().map(|from| format!("--from={from}")));
+        flags.extend(init.iter().flat_map(Init::flags));
         flags.extend(stop_at.map(|step| format!("--stop-at={step}")));
         flags.extend(accept_changes.then(|| "--accept-changes".into()));
         flags

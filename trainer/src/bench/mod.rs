@@ -1,11 +1,13 @@
-//! `lockstep bench`: the parts of a step, each timed alone. A result is one flat table.
+//! `lockstep bench`: the parts of a step, and a served policy, each timed alone. A result is one flat table.
 
 mod collective;
 mod loader;
+mod policy;
 mod step;
 
 pub use collective::{CollectiveBench, bench_collective};
 pub use loader::{LoaderBench, bench_loader};
+pub use policy::bench_policy;
 pub use step::{StepBench, bench_step};
 
 use crate::Metrics;

@@ -8,7 +8,8 @@ use lockstep_dataset::Store;
 use lockstep_models::{tensor, values};
 use safetensors::SafeTensors;
 
-use super::{Checkpoint, Entry, File, Progress, all_damaged, sha256};
+use super::{Checkpoint, Entry, File, Progress, Shelf, all_damaged, sha256};
+use crate::family::initial_values;
 use crate::replica::{Part, cut};
 use crate::{Error, Replica, Result, Supervisor};
 
@@ -28,6 +29,26 @@ pub fn resume(
         }
     }
     if checkpoints.is_empty() { Ok(None) } else { Err(all_damaged(store)) }
+}
+
+/// For a run that has no checkpoint: those that `--init` left in it, or else fresh ones from the seed. All ranks must
+/// call this together.
+pub fn set_first_weights(
+    store: &Store,
+    is_fine_tuning: bool,
+    seed: u64,
+    replica: &mut Replica,
+    supervisor: &dyn Supervisor,
+) -> Result<()> {
+    if !is_fine_tuning {
+        replica.set_weights(|parameter| initial_values(seed, parameter));
+        return Ok(());
+    }
+    let damaged = |problem| Error::BadInput(format!("{problem}; restore it, or begin a new --run with --init"));
+    match load(store, &Checkpoint::read(store, Shelf::Init, 0)?.map_err(damaged)?, replica, supervisor)? {
+        true => Ok(()),
+        false => Err(damaged(format!("{} is damaged", store.url(Shelf::Init.folder())))),
+    }
 }
 
 fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, supervisor: &dyn Supervisor) -> Result<bool> {

@@ -7,19 +7,19 @@ mod shelf;
 
 use std::collections::BTreeMap;
 
-use lockstep_dataset::{Dataset, Store};
+use lockstep_dataset::{Dataset, Store, Units};
 use lockstep_models::Parameter;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub use load::{read_weights, resume};
-pub use save::Saver;
+pub use load::{read_weights, resume, set_first_weights};
+pub use save::{Saver, save_first_weights};
 pub use shares::{Divergence, Share, Shares};
 pub use shelf::Shelf;
 
 use crate::error::require;
 use crate::replica::Part;
-use crate::run::{Units, format};
+use crate::run::format;
 use crate::{Error, Result};
 
 pub const MANIFEST: &str = "manifest.json";
@@ -120,7 +120,7 @@ impl Checkpoint {
 
     /// Whether it was trained in this dataset's units, or does not say.
     pub(crate) fn knows(&self, dataset: &Dataset) -> bool {
-        self.datasets.is_empty() || self.datasets.contains(&Units::of(dataset))
+        self.datasets.is_empty() || self.datasets.contains(&dataset.units())
     }
 
     pub(crate) fn commit(&self, store: &Store) -> Result<()> {

@@ -6,12 +6,13 @@ use std::thread::JoinHandle;
 use burn::tensor::{StreamId, Tensor};
 use bytes::Bytes;
 use lockstep_dataset::Store;
-use lockstep_models::values;
+use lockstep_models::{Parameter, values};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use super::shares::assemble;
 use super::{Entry, File, Progress, Share, Shelf, sha256};
-use crate::replica::{Part, Pending};
+use crate::replica::{Bucket, Part, Pending};
 use crate::{Activity, Error, Event, Layout, Replica, Result, Supervisor};
 
 pub struct Saver {
@@ -95,6 +96,25 @@ impl Saver {
             std::panic::resume_unwind(panic);
         }
     }
+}
+
+/// For the supervisor, before any rank starts. It asks for each parameter's values once.
+pub fn save_first_weights(
+    store: &Store,
+    layout: &Layout,
+    mut values_of: impl FnMut(&Parameter) -> Result<Vec<f32>>,
+) -> Result<()> {
+    Shelf::Init.delete(store, 0)?;
+    let (mut files, shelves) = (Vec::new(), vec![Shelf::Init]);
+    for (bucket, Bucket { members, .. }) in layout.buckets.iter().enumerate() {
+        let mut values = Vec::new();
+        for &member in members {
+            values.resize(layout.place(member).1.start, 0.0);
+            values.extend(values_of(&layout.parameters[member])?);
+        }
+        files.push(Snapshot { part: Part::Weights, bucket, values }.upload(layout, store, &shelves, 0)?);
+    }
+    assemble(vec![Share { progress: Progress::default(), replica: 0, files, shelves }])[0].commit(store)
 }
 
 impl Snapshot {

@@ -47,7 +47,7 @@ impl Shares {
     }
 }
 
-fn assemble(shares: Vec<Share>) -> Vec<Checkpoint> {
+pub(super) fn assemble(shares: Vec<Share>) -> Vec<Checkpoint> {
     let (progress, shelves) = (shares[0].progress.clone(), shares[0].shelves.clone());
     let mut files: Vec<File> = shares.into_iter().flat_map(|share| share.files).collect();
     files.sort_by(|a, b| a.name.cmp(&b.name));

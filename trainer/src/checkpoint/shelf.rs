@@ -1,4 +1,4 @@
-//! The two folders of a run that hold checkpoints.
+//! The folders of a run that hold checkpoints.
 
 use std::collections::BTreeMap;
 
@@ -15,11 +15,13 @@ pub enum Shelf {
     Recent,
     /// The one with the lowest validation loss.
     Best,
+    /// The weights from which fine-tuning began, as step 0.
+    Init,
 }
 
 impl Shelf {
     pub fn folder(self) -> &'static str {
-        ["checkpoints", "best"][self as usize]
+        ["checkpoints", "best", "init"][self as usize]
     }
 
     pub fn key(self, step: u64, name: &str) -> String {

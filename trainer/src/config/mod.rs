@@ -2,6 +2,7 @@
 
 mod check;
 mod exclude;
+mod freeze;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -96,6 +97,8 @@ pub struct OptimizerConfig {
     pub revive_every: u64,
     #[serde(default)]
     pub ema_decay: f64,
+    #[serde(default)]
+    pub freeze: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -173,6 +176,10 @@ impl BatchConfig {
 }
 
 impl OptimizerConfig {
+    pub(crate) fn freezes(&self, parameter: &str) -> bool {
+        self.freeze.iter().any(|group| freeze::has(group, parameter))
+    }
+
     /// The rate of `step`, counted from 1, in a schedule of `steps`.
     pub fn lr_at(&self, step: u64, steps: u64) -> f64 {
         if step <= self.warmup_steps {

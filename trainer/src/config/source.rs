@@ -7,7 +7,7 @@ use std::path::Path;
 use figment::Figment;
 use figment::providers::{Format, Json, Serialized, Toml};
 use lockstep_dataset::Mixture;
-use lockstep_models::fact::FactConfig;
+use lockstep_models::fact::{Fact, FactConfig};
 use serde_json::Value;
 
 use super::wandb::VARIABLES;
@@ -24,7 +24,7 @@ const PRESETS: [(&str, &str); 4] = [
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_EXTENDS: usize = 16;
 /// They take any number of values, which may also be written with commas between them.
-const LISTS: [&str; 2] = ["data.exclude", "wandb.tags"];
+const LISTS: [&str; 3] = ["data.exclude", "optimizer.freeze", "wandb.tags"];
 
 /// A config as it was given. Later layers override earlier ones.
 pub struct ConfigSource {
@@ -112,6 +112,7 @@ impl ConfigSource {
         let mixture = data.into();
         let config = self.over(crate::fact::implied_by(&mixture))?;
         crate::fact::check_fits(&config.model, &mixture)?;
+        super::freeze::check(&config.optimizer, Fact::new(config.model.clone()).parameters())?;
         Ok(config)
     }
 
@@ -240,7 +241,7 @@ fn as_meant(value: Value) -> Value {
 }
 
 /// A key may be misspelt, or stand in the wrong table.
-fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
+pub(super) fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
     let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
     let likeness = |known: &str| {
         strsim::normalized_damerau_levenshtein(&key.to_lowercase(), known)

@@ -1,5 +1,6 @@
 //! FACT as the trainer sees it: what it is fed, how it is evaluated, and which datasets fit it.
 
+mod action_log;
 mod batch;
 mod fit;
 mod joints;

@@ -1,7 +1,8 @@
 //! Predictions from recorded observations, one block at a time as on a robot, with fixed noise.
 
-use lockstep_dataset::{HORIZON, HeldOutEpisode, Random, Sample};
+use lockstep_dataset::{HORIZON, HeldOutEpisode, Sample};
 use lockstep_models::{Weights, tensor, values};
+use lockstep_serving::noise;
 
 use super::FactFamily;
 use crate::Metrics;
@@ -29,10 +30,7 @@ impl FactFamily {
     pub(super) fn forecast(&self, weights: &Weights, episode: &HeldOutEpisode, samples: &[Sample]) -> Forecast {
         let (model, device) = (&self.config.model, weights.device());
         let chunk = HORIZON * model.width;
-        let noise = samples.iter().flat_map(|sample| {
-            let mut random = Random::new(0, sample.episode, sample.frame, "evaluation");
-            (0..2 * chunk).map(move |_| random.normal())
-        });
+        let noise = samples.iter().flat_map(|sample| noise([sample.episode, sample.frame], model.width));
         let noise = tensor(noise.collect(), [samples.len(), 1, 2, HORIZON, model.width], &device);
         let touch = model.offsets().filter(|_| model.use_force).map(|at| self.touch(samples, at, &device));
         let predicted = self.model.predict(weights, &self.observation(samples, &device), noise, touch.collect());

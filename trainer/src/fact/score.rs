@@ -1,15 +1,18 @@
 //! A checkpoint's open-loop errors over all held-out episodes.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use lockstep_dataset::{Dataset, HORIZON, Progress, Random, Sample};
 use lockstep_models::Weights;
 
+use super::action_log::ActionLog;
 use super::scores::Sums;
 use super::{FactFamily, Scores, joints};
 use crate::checkpoint::read_weights;
 use crate::error::require;
 use crate::replica::Part;
+use crate::run::DatasetIdentity;
 use crate::{Choice, Error, Hardware, Result, Run};
 
 const CHUNKS_AT_ONCE: usize = 16;
@@ -22,6 +25,8 @@ pub struct ScoreOptions {
     pub data: Vec<String>,
     /// Gives each chunk the touch of a random frame of its episode, to show what the policy gets from touch.
     pub shuffle_touch: bool,
+    /// Where to write each chunk's actions, in the robot's units.
+    pub actions: Option<PathBuf>,
 }
 
 /// Scores every chunk that fits in its episode. Predictions are clipped to the targets' range of -1 to 1.
@@ -45,9 +50,9 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
     }
     let parameters = family.model.parameters();
     checkpoint.check_fits(parameters, &url)?;
-    let averaged = checkpoint.has(Part::Average) && !options.raw_weights;
-    let mut stored =
-        read_weights(&run.store, &checkpoint, if averaged { Part::Average } else { Part::Weights }, &device)?;
+    let mut log = options.actions.as_deref().map(ActionLog::create).transpose()?;
+    let part = checkpoint.part_to_use(options.raw_weights);
+    let (averaged, mut stored) = (part == Part::Average, read_weights(&run.store, &checkpoint, part, &device)?);
     let masters = parameters.iter().filter_map(|parameter| stored.remove(&parameter.name)).collect();
     let weights = Weights::new(parameters, masters, config.precision.compute_type());
 
@@ -58,7 +63,7 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
         for (at, &id) in ids.iter().enumerate() {
             progress(done, total);
             let donor = options.shuffle_touch.then_some(ids[(at + 1) % ids.len()]);
-            sums.add(&family.score_episode(&weights, dataset, id, donor)?);
+            sums.add(&family.score_episode(&weights, dataset, id, donor, &mut log)?);
             done += 1;
         }
         all.add(&sums);
@@ -75,10 +80,13 @@ fn datasets(run: &Run, wanted: &[String]) -> Result<Vec<Dataset>> {
         if wanted.is_empty() { trained_on.iter().map(|then| then.url.clone()).collect() } else { wanted.to_vec() };
     let open = |data: &String| {
         let dataset = Dataset::open(data)?;
-        let then = trained_on.iter().find_map(|then| dataset.as_of(then.version, &then.fingerprint).transpose());
+        let as_of = |then: &DatasetIdentity| {
+            dataset.as_of(then.version, &then.fingerprint)?.map(|found| then.normalising(found)).transpose()
+        };
+        let then = trained_on.iter().find_map(|then| as_of(then).transpose());
         let foreign =
             || Error::BadInput(format!("{} was not trained on {data}; give --data a copy", run.store.url("")));
-        Ok(then.ok_or_else(foreign)??)
+        then.ok_or_else(foreign)?
     };
     let mut datasets = urls.iter().map(open).collect::<Result<Vec<_>>>()?;
     datasets.retain(|dataset| !dataset.held_out().is_empty());
@@ -88,7 +96,14 @@ fn datasets(run: &Run, wanted: &[String]) -> Result<Vec<Dataset>> {
 
 impl FactFamily {
     /// With the touch of random frames of the episode `donor`, if one is given.
-    fn score_episode(&self, weights: &Weights, dataset: &Dataset, id: u64, donor: Option<u64>) -> Result<Sums> {
+    fn score_episode(
+        &self,
+        weights: &Weights,
+        dataset: &Dataset,
+        id: u64,
+        donor: Option<u64>,
+        log: &mut Option<ActionLog>,
+    ) -> Result<Sums> {
         let read = |id| dataset.held_out_episode(id, self.config.model.width);
         let (episode, donor, mut random) =
             (read(id)?, donor.map(read).transpose()?, Random::new(0, id, 0, "shuffled touch"));
@@ -105,6 +120,7 @@ impl FactFamily {
         for starts in by_task.flat_map(|starts| starts.chunks(CHUNKS_AT_ONCE)) {
             let forecast = self.forecast(weights, &episode, &starts.iter().map(&mut sample).collect::<Vec<_>>());
             Hardware::check_launches()?;
+            log.iter_mut().try_for_each(|log| log.add(dataset, (id, &episode), starts, &forecast.cascade))?;
             let clip = |value: f32| value.clamp(-1.0, 1.0);
             let (errors, of) = (self.errors(&forecast, clip), |errors| Sums::of(errors, starts.len()));
             let mut part = of(errors.clone());

@@ -41,6 +41,12 @@ impl Hardware {
         Self { gpus }
     }
 
+    /// For work that takes one: `None` if this build sees none.
+    pub fn first_gpu() -> Result<Option<usize>> {
+        let hardware = Hardware::best();
+        hardware.check_libraries(1).map(|()| (hardware.gpus > 0).then_some(0))
+    }
+
     pub fn choose(config: &Config) -> Result<Self> {
         let hardware = if config.device == DeviceChoice::Cpu { Self { gpus: 0 } } else { Self::best() };
         if config.device == DeviceChoice::Cuda {

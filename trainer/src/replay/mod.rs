@@ -11,10 +11,10 @@ use lockstep_dataset::{Loader, Mixture};
 pub use findings::Replay;
 
 use crate::blame::{self, Contribution, Suspect, finite};
-use crate::checkpoint::{Checkpoint, Progress, Shelf, resume};
+use crate::checkpoint::{Checkpoint, Progress, Shelf, resume, set_first_weights};
 use crate::error::require;
 use crate::fact::FactFamily;
-use crate::family::{Family, initial_values};
+use crate::family::Family;
 use crate::feeder::Feeder;
 use crate::run::{Course, Program, number, step_of};
 use crate::stepper::Stepper;
@@ -41,7 +41,10 @@ pub fn replay(run: &Run, step: u64, data: &[String], progress: lockstep_dataset:
             let resumed = resume(&holder.store, &[checkpoint], &mut rig.stepper.replica, &Unsupervised::default())?;
             state = resumed.unwrap_or(state);
         }
-        None => rig.stepper.replica.set_weights(|parameter| initial_values(rig.course.config.seed, parameter)),
+        None => {
+            let (is_fine_tuning, seed) = (run.description.init.is_some(), rig.course.config.seed);
+            set_first_weights(&run.store, is_fine_tuning, seed, &mut rig.stepper.replica, &Unsupervised::default())?;
+        }
     }
     while state.step + 1 < step {
         progress(state.step - from_step, step - from_step);

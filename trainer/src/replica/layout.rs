@@ -16,6 +16,8 @@ pub struct Layout {
     pub(crate) buckets: Vec<Bucket>,
     /// Each parameter's bucket, and its offset there.
     places: Vec<(usize, usize)>,
+    /// For each parameter: whether it stays as it is, and has no part in the gradient.
+    pub(crate) frozen: Vec<bool>,
 }
 
 #[derive(Default)]
@@ -37,7 +39,11 @@ impl Layout {
                 buckets.push(std::mem::take(&mut open));
             }
         }
-        Self { parameters: parameters.to_vec(), buckets, places }
+        Self { parameters: parameters.to_vec(), buckets, places, frozen: vec![false; parameters.len()] }
+    }
+
+    pub(crate) fn freezing(self, is_frozen: impl Fn(&Parameter) -> bool) -> Self {
+        Self { frozen: self.parameters.iter().map(is_frozen).collect(), ..self }
     }
 
     /// A parameter's bucket, and its elements there.

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use gradients::Gradients;
 #[cfg(feature = "cuda")]
 pub use layout::CHUNK;
-pub use layout::{Layout, by_chunk, cut};
+pub use layout::{Bucket, Layout, by_chunk, cut};
 pub use link::{Flat, Link, Pending};
 pub use packer::Packer;
 pub use tally::{Report, Totals};
@@ -64,8 +64,8 @@ impl Replica {
     pub fn new(layout: Layout, link: Link, device: &Device, lr_ratio: impl Fn(&Parameter) -> f64) -> Self {
         let (mut masters, mut slices) = (Vec::new(), Vec::new());
         for bucket in &layout.buckets {
-            let owners = layout.owners(bucket).map(|owner| &layout.parameters[owner]);
-            let chunks: Vec<_> = owners.map(|parameter| (lr_ratio(parameter) as f32, parameter.decays)).collect();
+            let rate = |at: usize| if layout.frozen[at] { 0.0 } else { lr_ratio(&layout.parameters[at]) as f32 };
+            let chunks: Vec<_> = layout.owners(bucket).map(|at| (rate(at), layout.parameters[at].decays)).collect();
             let own = &chunks[bucket.chunks_of(link.rank, link.ranks)];
             masters.push(Tensor::zeros([chunks.len() * layout::CHUNK], device));
             slices.push((!own.is_empty()).then(|| Slice::new(own, device)));
@@ -151,8 +151,11 @@ impl Replica {
         self.slices[bucket].as_ref()?.part(part)
     }
 
-    /// Changes one parameter on the host. Every rank must make the same change.
+    /// Changes one parameter on the host, unless it is frozen. Every rank must make the same change.
     pub(crate) fn edit(&mut self, parameter: usize, change: impl FnOnce(&mut [f32])) {
+        if self.layout.frozen[parameter] {
+            return;
+        }
         let ((bucket, range), mut edited) = (self.layout.place(parameter), values(self.master(parameter)));
         change(&mut edited);
         let edited = tensor(edited, [range.len()], &self.device);

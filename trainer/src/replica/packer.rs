@@ -31,9 +31,10 @@ impl Packer {
     ) -> T {
         let shared = Arc::new(Mutex::new(std::mem::replace(self, Packer::new(&self.layout, &self.device))));
         let (packer, early) = (shared.clone(), deliver.clone());
-        let sink: GradientSink = Arc::new(move |parameter, gradient| {
+        let sink: GradientSink = Arc::new(move |parameter, gradient: Tensor<1>| {
             let mut packer = packer.lock().expect("a panic ends the rank");
-            packer.arrived[parameter] = Some(gradient);
+            packer.arrived[parameter] =
+                Some(if packer.layout.frozen[parameter] { gradient.zeros_like() } else { gradient });
             std::iter::from_fn(|| packer.close(false)).for_each(&early);
         });
         let output = backward(&sink);

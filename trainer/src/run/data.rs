@@ -1,6 +1,6 @@
 //! The datasets of a run: as the user names them, and as the run remembers them.
 
-use lockstep_dataset::{Dataset, Encoder, Mixture, Robot, Statistics, Store, TextEncoding};
+use lockstep_dataset::{Dataset, Mixture, Statistics, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
@@ -24,15 +24,9 @@ pub(crate) struct DatasetIdentity {
     /// Of the samples.
     #[serde(default = "all")]
     pub share: f64,
-}
-
-/// What turns a robot's readings into the model's inputs, and the model's outputs into its actions.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Units {
-    robot: Robot,
-    statistics: Statistics,
-    encoder: Encoder,
-    text_encoder: Option<TextEncoding>,
+    /// Where fine-tuning has kept the quantiles of the policy that it began from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    statistics: Option<Statistics>,
 }
 
 fn first_version() -> u32 {
@@ -52,12 +46,17 @@ impl Data {
         flags
     }
 
-    /// A dataset that has grown since the run took it as one of `earlier` is opened as it was then.
-    pub(crate) fn open(&self, earlier: &[DatasetIdentity]) -> Result<Mixture> {
+    /// A dataset that has grown since the run took it as one of `earlier` is opened as it was then. `adjust` has
+    /// each, with what the run knows of it.
+    pub(crate) fn open(
+        &self,
+        earlier: &[DatasetIdentity],
+        adjust: impl Fn(Dataset, Option<&DatasetIdentity>) -> Result<Dataset>,
+    ) -> Result<Mixture> {
         let open = |(at, url): (usize, &String)| {
             let dataset = Dataset::open(url)?;
             let then = earlier.iter().find(|then| then.url == dataset.url()).or(earlier.get(at));
-            let Some(then) = then.filter(|_| !self.newest) else { return Ok(dataset) };
+            let Some(then) = then.filter(|_| !self.newest) else { return adjust(dataset, then) };
             let pinned = dataset.as_of(then.version, &then.fingerprint)?.unwrap_or(dataset.clone());
             if pinned.version() < dataset.version() {
                 tracing::info!(
@@ -65,7 +64,7 @@ impl Data {
                     pinned.version()
                 );
             }
-            Ok(pinned)
+            adjust(pinned, Some(then))
         };
         Ok(Mixture::new(self.urls.iter().enumerate().map(open).collect::<Result<_>>()?, self.weights.as_deref())?)
     }
@@ -78,26 +77,32 @@ impl DatasetIdentity {
             fingerprint: dataset.fingerprint().into(),
             version: dataset.version(),
             share,
+            statistics: dataset.borrowed_statistics().cloned(),
         };
         mixture.datasets().iter().zip(mixture.shares()).map(identity).collect()
     }
 
     /// For a rank, whose supervisor has reached them.
     pub fn open_all(identities: &[DatasetIdentity]) -> Result<Mixture> {
-        let open = |DatasetIdentity { url, fingerprint, version, .. }: &DatasetIdentity| {
+        let open = |identity @ DatasetIdentity { url, fingerprint, version, .. }: &DatasetIdentity| {
             let dataset = Dataset::open_version(Store::open(url)?.known_to_answer(), *version)?;
             require!(dataset.fingerprint() == fingerprint, "the dataset {url} was replaced as the job started");
-            Ok(dataset)
+            identity.normalising(dataset)
         };
         let shares: Vec<f64> = identities.iter().map(|identity| identity.share).collect();
         Ok(Mixture::new(identities.iter().map(open).collect::<Result<_>>()?, Some(&shares))?)
+    }
+
+    /// The dataset with the statistics that the run has for it.
+    pub fn normalising(&self, dataset: Dataset) -> Result<Dataset> {
+        Ok(self.statistics.as_ref().map(|kept| dataset.with_quantiles(kept)).transpose()?.unwrap_or(dataset))
     }
 
     /// The dataset as it was then: among `elsewhere` if it is there, or else where it was.
     pub fn find(&self, elsewhere: &[String]) -> Result<Dataset> {
         for url in elsewhere.iter().chain([&self.url]) {
             if let Some(dataset) = Dataset::open(url)?.as_of(self.version, &self.fingerprint)? {
-                return Ok(dataset);
+                return self.normalising(dataset);
             }
         }
         Err(Error::BadInput(format!("{} is no longer the dataset that the run had; give --data a copy", self.url)))
@@ -124,20 +129,5 @@ impl DatasetIdentity {
             .into_iter()
             .any(|(then, now)| (then.share - now.share).abs() > 1e-12)
             .then(|| format!("the weights were {before}"))
-    }
-}
-
-impl Units {
-    pub fn of(dataset: &Dataset) -> Units {
-        Units {
-            robot: dataset.robot().clone(),
-            statistics: dataset.statistics().clone(),
-            encoder: dataset.encoder().clone(),
-            text_encoder: dataset.text_encoding().cloned(),
-        }
-    }
-
-    pub fn all_of(mixture: &Mixture) -> Vec<Units> {
-        mixture.datasets().iter().map(Units::of).collect()
     }
 }

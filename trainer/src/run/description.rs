@@ -5,6 +5,7 @@ use lockstep_dataset::{Mixture, Store};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::init::Transfer;
 use super::{DatasetIdentity, Run, format};
 use crate::{Config, Error, Result};
 
@@ -26,6 +27,8 @@ pub(crate) struct Description {
     pub changes: Vec<Change>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub init: Option<Transfer>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -73,6 +76,7 @@ impl Description {
             config: config.clone(),
             changes: Vec::new(),
             origin: None,
+            init: None,
         }
     }
 

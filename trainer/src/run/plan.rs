@@ -1,11 +1,12 @@
 //! From a request to a job. Whatever can be refused is refused here, once, before any rank starts.
 
 use lockstep_collective::Secret;
-use lockstep_dataset::{Mixture, Store};
+use lockstep_dataset::{Dataset, Mixture, Store};
 
+use super::init::Donor;
 use super::lease::Lease;
 use super::start::{Start, for_ranks};
-use super::{Attempt, BranchPoint, Data, DatasetIdentity, Description, Meeting, Rendezvous, Run, Units, Writer};
+use super::{Attempt, BranchPoint, Data, DatasetIdentity, Description, Init, Meeting, Rendezvous, Run, Writer};
 use crate::checkpoint::{Checkpoint, Shelf};
 use crate::config::Precision;
 use crate::error::require;
@@ -16,6 +17,7 @@ pub struct Request {
     pub data: Data,
     pub run: String,
     pub from: Option<BranchPoint>,
+    pub init: Option<Init>,
     pub stop_at: Option<u64>,
     /// Whether to resume although the config or the dataset would change the weights.
     pub accept_changes: bool,
@@ -28,6 +30,7 @@ pub struct Plan<'a> {
     pub(super) mixture: Mixture,
     /// Before the run has had its say.
     config: Config,
+    donor: Option<Donor>,
     pub(super) job: Job,
 }
 
@@ -38,10 +41,12 @@ impl Plan<'_> {
 
     /// Takes the run over. The job's ranks may start when this returns.
     pub fn begin(self, rendezvous: Option<Rendezvous>) -> Result<(Job, Writer)> {
-        let Plan { request, store, mixture, config, job } = self;
+        let Plan { request, store, mixture, config, donor, job } = self;
         let lease = Lease::take(&store, Attempt::new(&job, rendezvous))?;
         // What was read before the lease may be stale after it.
-        let Start { description, checkpoints, has_changed, parent } = request.start(&store, &config, &mixture)?;
+        let Start { description, checkpoints, has_changed, parent } =
+            request.start(&store, &config, &mixture, donor.as_ref())?;
+        let donor = donor.filter(|_| checkpoints.is_empty());
         let newest = checkpoints.first().map_or(0, Checkpoint::step);
         if let Some((step, false)) = Shelf::Recent.steps(&store)?.pop_last().filter(|&(step, _)| step > newest) {
             tracing::warn!("the checkpoint of step {step} has no manifest, so it is incomplete and is passed over");
@@ -51,7 +56,13 @@ impl Plan<'_> {
             tracing::info!("{data} holds out no episodes, so there is no evaluation and no video");
         }
         let job = Job { checkpoints: for_ranks(checkpoints), config: description.config.clone(), ..job };
-        let mut writer = Writer::new(Run { store: store.clone(), description }, lease, newest, Units::all_of(&mixture));
+        let mut writer = Writer::new(
+            Run { store: store.clone(), description },
+            lease,
+            newest,
+            mixture.datasets().iter().map(Dataset::units).collect(),
+        );
+        donor.iter().try_for_each(|donor| donor.give(&mixture, &store, &mut writer))?;
         // An accepted change is no part of the run until a checkpoint has been made with it.
         if !has_changed || Description::read(&store)?.is_none() {
             writer.describe()?;
@@ -68,8 +79,14 @@ impl Request {
         hardware.iter().try_for_each(|hardware| hardware.check_libraries(ranks))?;
         let store = Store::open(&self.run)?;
         let (earlier, parent) = (Description::read(&store)?, self.parent(&store)?);
+        let (donor, goes_on) = (self.donor(&store)?, parent.is_some() || !Shelf::Recent.committed(&store)?.is_empty());
         let earlier = parent.map(|parent| parent.course()).or(earlier.map(|earlier| earlier.course()));
-        let mixture = self.data.open(earlier.as_ref().map_or(&[], |earlier| &earlier.datasets))?;
+        let normalising = |dataset, then: Option<&DatasetIdentity>| match (&donor, then) {
+            (Some(donor), _) => donor.normalising(dataset),
+            (None, Some(then)) if goes_on => then.normalising(dataset),
+            _ => Ok(dataset),
+        };
+        let mixture = self.data.open(earlier.as_ref().map_or(&[], |earlier| &earlier.datasets), normalising)?;
         let mut config = self.config.resolve_for(&mixture)?;
         for dataset in mixture.datasets() {
             dataset.check_shards()?;
@@ -84,10 +101,11 @@ impl Request {
                 None => earlier.map_or(Precision::Bf16, |earlier| earlier.config.precision),
             };
         }
-        let Start { description, checkpoints, .. } = self.start(&store, &config, &mixture)?;
+        let Start { description, checkpoints, .. } = self.start(&store, &config, &mixture, donor.as_ref())?;
         mixture.clone().excluding(description.config.data.exclusions())?;
         let job = Job {
             checkpoints,
+            is_fine_tuning: description.init.is_some(),
             last_step: self.stop_at.unwrap_or(u64::MAX).min(config.steps),
             config: description.config,
             hardware: hardware.unwrap_or(Hardware { gpus: 0 }),
@@ -98,6 +116,6 @@ impl Request {
             run: store.url(""),
             secret: Secret::generate(),
         };
-        Ok(Plan { request: self, store, mixture, config, job })
+        Ok(Plan { request: self, store, mixture, config, donor, job })
     }
 }

@@ -5,6 +5,7 @@ use lockstep_models::fact::Fact;
 
 use super::branch::Parent;
 use super::description::{self, Change};
+use super::init::Donor;
 use super::{DatasetIdentity, Description, Request};
 use crate::checkpoint::{self, Checkpoint, Shelf};
 use crate::config::DataConfig;
@@ -29,12 +30,27 @@ impl Request {
         }
     }
 
-    pub(super) fn start(&self, store: &Store, config: &Config, mixture: &Mixture) -> Result<Start> {
+    /// What `--init` leads to, until the run has a checkpoint of its own.
+    pub(super) fn donor(&self, store: &Store) -> Result<Option<Donor>> {
+        match &self.init {
+            Some(init) if Shelf::Recent.committed(store)?.is_empty() => init.donor().map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn start(
+        &self,
+        store: &Store,
+        config: &Config,
+        mixture: &Mixture,
+        donor: Option<&Donor>,
+    ) -> Result<Start> {
         let (earlier, checkpoints) = (Description::read(store)?, readable_checkpoints(store)?);
         let mut description = Description::new(config, mixture);
         if let Some(earlier) = &earlier {
             description.config.wandb = config.wandb.clone().or(&earlier.config.wandb);
         }
+        description.init = donor.map(|donor| donor.transfer(config, mixture)).transpose()?;
         let mut start = Start { description, checkpoints, has_changed: false, parent: None };
         match start.checkpoints.is_empty() {
             true => start.afresh(earlier, self.parent(store)?)?,
@@ -58,7 +74,8 @@ impl Start {
             require!(steps > step, "--from is at step {step}, and the schedule ends at {steps}; give more --steps");
         }
         let repeats = |earlier: &Description| {
-            earlier.origin == description.origin && description.course().changes_since(&earlier.course()).is_empty()
+            (&earlier.origin, &earlier.init) == (&description.origin, &description.init)
+                && description.course().changes_since(&earlier.course()).is_empty()
         };
         if let Some(earlier) = earlier.filter(repeats) {
             description.id = earlier.id;
@@ -76,6 +93,7 @@ impl Start {
         let mut what = vec![format!("its {} is missing", description::KEY)];
         if let Some(earlier) = earlier {
             request.from.iter().try_for_each(|from| from.check_is(earlier.origin.as_ref(), run))?;
+            request.init.iter().try_for_each(|init| init.check_is(earlier.init.as_ref(), run))?;
             what = description.course().changes_since(&earlier.course());
             let is_same_data = DatasetIdentity::change(&earlier.datasets(), &description.datasets()).is_none();
             let is_own = earlier.origin.as_ref().is_none_or(|origin| origin.step < newest.step());
@@ -83,7 +101,8 @@ impl Start {
                 what.push(format!("its checkpoint of step {} was made with other statistics", newest.step()));
             }
             (description.version, description.id) = (earlier.version, earlier.id);
-            (description.changes, description.origin) = (earlier.changes, earlier.origin);
+            (description.changes, description.origin, description.init) =
+                (earlier.changes, earlier.origin, earlier.init);
         }
         require!(
             what.is_empty() || request.accept_changes,

@@ -6,6 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde::Serialize;
 
 use super::description::Origin;
+use super::init::Transfer;
 use super::ledger::{Ledger, span};
 use super::{Attempt, DatasetIdentity, Run, State};
 use crate::Result;
@@ -39,6 +40,7 @@ pub struct Status {
     pub ranks: Option<usize>,
     pub data: String,
     pub origin: Option<Origin>,
+    pub init: Option<Transfer>,
 }
 
 #[derive(Serialize)]
@@ -83,6 +85,7 @@ impl Run {
             ranks: last.map(|attempt| attempt.ranks),
             data: DatasetIdentity::listed(&self.description.datasets()),
             origin: self.description.origin.clone(),
+            init: self.description.init.clone(),
         })
     }
 }
@@ -123,6 +126,7 @@ impl Status {
             ("ranks", self.ranks.map(|ranks| ranks.to_string())),
             ("data", Some(self.data.clone())),
             ("from", self.origin.as_ref().map(origin)),
+            ("init", self.init.as_ref().map(Transfer::to_string)),
             ("restarts", Some(format!("{}{redone}", self.restarts))),
         ];
         facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()

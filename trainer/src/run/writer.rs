@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use lockstep_dataset::Store;
+use lockstep_dataset::{Store, Units};
 
 use super::growing::Growing;
 use super::journal::Journal;
 use super::lease::{HEARTBEAT, Lease};
 use super::start::{for_ranks, readable_checkpoints};
 use super::tensorboard::Board;
-use super::{Run, State, Units, description, format, logs, meeting, number};
+use super::{Run, State, description, format, logs, meeting, number};
 use crate::checkpoint::{Checkpoint, MANIFEST, Shelf};
 use crate::config::CheckpointConfig;
 use crate::{Metrics, Result};

@@ -7,10 +7,13 @@ mod mp4;
 mod plot;
 mod scene;
 mod select;
+mod takes;
 #[cfg(test)]
 mod tests;
 
 use bytes::Bytes;
+
+pub use takes::{Take, encode_takes};
 
 const FRAMES_PER_SECOND: f64 = 20.0;
 

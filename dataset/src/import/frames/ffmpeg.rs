@@ -9,9 +9,10 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use image::RgbImage;
 
 use super::timeline::{self, Timeline, Window};
-use super::{FILM_HEIGHT, FILM_WIDTH, VIEW_HEIGHT, VIEW_WIDTH};
+use super::{FILM_HEIGHT, FILM_WIDTH};
 use crate::error::require;
 use crate::import::recording::Local;
+use crate::views::{VIEW_HEIGHT, VIEW_WIDTH};
 use crate::{Error, Result};
 
 const GLOBAL: &str = "-nostdin -y -v error -xerror -copyts -filter_threads 1";

@@ -2,12 +2,12 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
-use image::{DynamicImage, RgbImage, imageops};
+use image::{DynamicImage, RgbImage};
 
-use super::{FILM_HEIGHT, FILM_WIDTH, Frames, VIEW_HEIGHT, VIEW_WIDTH};
+use super::{FILM_HEIGHT, FILM_WIDTH, Frames};
 use crate::error::require;
 use crate::import::recording::{Files, Table, refuse_way_out};
-use crate::{Error, Result, pixels};
+use crate::{Error, Result, pixels, views};
 
 const ROWS_AT_ONCE: usize = 8;
 
@@ -48,7 +48,7 @@ impl<Batches: Iterator<Item = Result<RecordBatch>>> Frames for Images<'_, Batche
             (self.end, self.batch) = (self.end + batch.num_rows(), Some(batch));
         };
         let picture = self.decode(batch.column(0), batch.num_rows() + row - self.end, row)?;
-        self.view = imageops::thumbnail(&picture, VIEW_WIDTH, VIEW_HEIGHT);
+        self.view = views::shrink(&picture);
         if let Some(film) = &mut self.film {
             let jpeg = pixels::jpeg(&DynamicImage::from(picture).thumbnail(FILM_WIDTH, FILM_HEIGHT).into_rgb8())?;
             film.resize(self.table.grid.partition_point(|&other| other <= row), jpeg);

@@ -13,9 +13,6 @@ use crate::Result;
 pub(super) use ffmpeg::check_installed;
 pub(super) use videos::{Videos, check_count, video_key};
 
-/// A view's quarter of the tile.
-pub(super) const VIEW_WIDTH: u32 = 160;
-pub(super) const VIEW_HEIGHT: u32 = 80;
 /// The monitoring video's pictures fit in this.
 const FILM_WIDTH: u32 = 640;
 const FILM_HEIGHT: u32 = 240;

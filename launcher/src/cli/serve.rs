@@ -1,0 +1,73 @@
+//! What the user can type to take a policy to a robot.
+
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use lockstep_trainer::{Choice, ExportOptions};
+
+/// Which of a run's weights.
+#[derive(Args)]
+pub struct Weights {
+    /// The checkpoint: a step, best or newest
+    #[arg(long, value_name = "N", default_value_t)]
+    pub step: Choice,
+    /// Take the weights themselves where the run keeps a moving average of them
+    #[arg(long)]
+    pub raw_weights: bool,
+}
+
+impl Weights {
+    pub fn options(&self, dataset: Option<usize>, data: Vec<String>) -> ExportOptions {
+        ExportOptions { checkpoint: self.step, raw_weights: self.raw_weights, dataset, data }
+    }
+}
+
+#[derive(Args)]
+pub struct Export {
+    pub run: String,
+    /// A new folder, or a place in a bucket
+    #[arg(long, value_name = "DIR")]
+    pub out: String,
+    #[command(flatten)]
+    pub weights: Weights,
+    /// For a run with several --data: the one whose robot it is for, counted from 1
+    #[arg(long, value_name = "N")]
+    pub dataset: Option<usize>,
+    /// Where that dataset is now. Only its encoded instructions are read
+    #[arg(long, value_name = "URL")]
+    pub data: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// What `lockstep export` wrote
+    #[arg(value_name = "DIR")]
+    pub export: String,
+    /// 0 takes a free one
+    #[arg(long, value_name = "N", default_value_t = 8000)]
+    pub port: u16,
+    /// Any but loopback needs a token, in LOCKSTEP_TOKEN or --token-file
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    pub host: String,
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// Read a camera, state, touch or prompt from another key, such as state=joint_position,gripper_position
+    #[arg(long, value_name = "NAME=KEY")]
+    pub key: Vec<String>,
+    /// The instruction for requests that have none
+    #[arg(long, value_name = "TEXT")]
+    pub prompt: Option<String>,
+    /// Let the coarse stage work alone, for a robot that sends no touch
+    #[arg(long)]
+    pub no_touch: bool,
+    /// The frame encoder that the dataset was imported with, unless that was pixels
+    #[arg(long, value_name = "wan2.2:PATH")]
+    pub encoder: Option<String>,
+    /// For instructions that the training data did not have
+    #[arg(long, value_name = "umt5:PATH")]
+    pub text_encoder: Option<String>,
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=512))]
+    pub max_connections: u16,
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..=1024))]
+    pub max_message_mib: u16,
+}

@@ -1,0 +1,62 @@
+//! `lockstep serve`.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::Result;
+use lockstep_dataset::{Instructions, Latents};
+use lockstep_serving::{Options, Policy, Server, Settings};
+use lockstep_trainer::{Hardware, frame_encoder, text_encoder};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::cli::Serve;
+use crate::console::print;
+use crate::exit::{DONE, bad_input};
+
+const TOKEN: &str = "LOCKSTEP_TOKEN";
+
+pub fn run(arguments: Serve) -> Result<()> {
+    // There is nothing to save, and a container's first process ignores a signal that it does not handle.
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, DONE.into(), Arc::new(AtomicBool::new(true)))?;
+    }
+    let server = Server::bind(Settings {
+        token: token(&arguments)?,
+        host: arguments.host.clone(),
+        port: arguments.port,
+        max_connections: arguments.max_connections.into(),
+        max_message_bytes: usize::from(arguments.max_message_mib) << 20,
+        keys: arguments.key.clone(),
+        prompt: arguments.prompt.clone(),
+        without_touch: arguments.no_touch,
+    })?;
+    let options = options(&arguments)?;
+    let place = if options.gpu.is_some() { "a GPU" } else { "the CPUs" };
+    let policy = Policy::load(&arguments.export, options)?;
+    let (source, robot) = (&policy.about().source, &policy.robot().name);
+    tracing::info!("step {} of {:?}, for {robot:?}, gives its recorded outputs on {place}", source.step, source.run);
+    Ok(server.run(&policy, |address| {
+        tracing::info!("listening at ws://{address}");
+        print(format!("ws://{address}")).ok();
+    })?)
+}
+
+fn token(arguments: &Serve) -> Result<Option<String>> {
+    let Some(file) = &arguments.token_file else {
+        return Ok(std::env::var(TOKEN).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()));
+    };
+    let unreadable =
+        |error| bad_input(format!("cannot read the token in {}: {error}; save it as UTF-8", file.display()));
+    Ok(Some(std::fs::read_to_string(file).map_err(unreadable)?.trim_start_matches('\u{feff}').trim().into()))
+}
+
+fn options(arguments: &Serve) -> Result<Options> {
+    let mut options = Options { gpu: Hardware::first_gpu()?, ..Options::default() };
+    if let Some(Latents::Encoded(encoder)) = arguments.encoder.as_deref().map(frame_encoder).transpose()? {
+        options.frame_encoder = Some(encoder);
+    }
+    if let Some(Instructions::Encoded(encoder)) = arguments.text_encoder.as_deref().map(text_encoder).transpose()? {
+        options.text_encoder = Some(encoder);
+    }
+    Ok(options)
+}

@@ -1,0 +1,49 @@
+//! The frozen encoders, for import and for a robot alike.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use lockstep_dataset::{Encoder, FrameEncoder, MAX_TOKENS, TextEncoder, TextEncoding};
+use lockstep_models::encoders::{self, WanVae};
+
+use crate::network::device;
+use crate::{Error, Result};
+
+struct Frames(WanVae);
+
+struct Text(encoders::TextEncoder, Device);
+
+/// The Wan2.2 VAE, on that GPU or else on the CPUs.
+pub fn open_frame_encoder(weights: &Path, gpu: Option<usize>) -> Result<Arc<dyn FrameEncoder>> {
+    Ok(Arc::new(Frames(WanVae::load(weights, &device(gpu)?).map_err(invalid)?)))
+}
+
+/// umT5 or T5, on that GPU or else on the CPUs.
+pub fn open_text_encoder(weights: &Path, gpu: Option<usize>) -> Result<Arc<dyn TextEncoder>> {
+    Ok(Arc::new(Text(encoders::TextEncoder::open(weights).map_err(invalid)?, device(gpu)?)))
+}
+
+fn invalid(error: encoders::Error) -> Error {
+    Error::Invalid(error.to_string())
+}
+
+impl FrameEncoder for Frames {
+    fn describe(&self) -> Encoder {
+        Encoder { name: "wan2.2".into(), identity: self.0.identity().into(), latent: self.0.latent() }
+    }
+
+    fn encode(&self, tiles: &[u8]) -> Vec<f32> {
+        self.0.encode(tiles)
+    }
+}
+
+impl TextEncoder for Text {
+    fn encoding(&self) -> TextEncoding {
+        TextEncoding { identity: self.0.identity().into(), width: self.0.width() }
+    }
+
+    fn encode(&self, tasks: &[String]) -> Result<Vec<Vec<f32>>> {
+        self.0.encode(tasks, MAX_TOKENS, &self.1).map_err(invalid)
+    }
+}

@@ -1,0 +1,35 @@
+//! The model card.
+
+use lockstep_dataset::{HORIZON, Quantiles, RATE_HZ};
+use lockstep_models::fact::Fact;
+use minijinja::{Environment, context};
+
+use crate::Policy;
+use crate::observation::short_name;
+
+const TEMPLATE: &str = include_str!("card.md.j2");
+const INSTRUCTIONS_SHOWN: usize = 20;
+
+pub fn write(policy: &Policy) -> String {
+    let (about, robot, mut engine) = (&policy.about, policy.robot(), Environment::new());
+    let columns = |names: &[String], Quantiles { q01, q99, .. }: &Quantiles| {
+        let line = |(at, name)| format!("{at:>3}  {:>11.5} to {:>11.5}  {name:?}", q01[at], q99[at]);
+        names.iter().enumerate().map(line).collect::<Vec<_>>()
+    };
+    let parameters: usize = Fact::new(about.model.clone()).parameters().iter().map(|of| of.elements()).sum();
+    // Names are the users' own, so they stand quoted in code blocks.
+    engine.add_filter("quoted", |text: String| format!("{text:?}"));
+    engine.add_filter("short", |name: String| short_name(&name));
+    engine.set_trim_blocks(true);
+    engine.set_keep_trailing_newline(true);
+    let values = context! {
+        robot, model => about.model, source => about.source, units => about.units,
+        millions => format!("{:.1}", parameters as f64 / 1e6),
+        horizon => HORIZON, rate => RATE_HZ, refine_at => policy.refine_at(),
+        states => columns(&robot.state_names, &about.units.statistics.state),
+        actions => columns(&robot.action_names, &about.units.statistics.action),
+        instructions => Vec::from_iter(policy.instructions.keys().take(INSTRUCTIONS_SHOWN)),
+        instruction_count => policy.instructions.len(),
+    };
+    engine.render_str(TEMPLATE, values).expect("the template is valid")
+}

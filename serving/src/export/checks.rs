@@ -1,0 +1,124 @@
+//! A few recorded inputs, with what each stage made of them when the policy was exported. Loading computes them again,
+//! so a program or a processor that would drive the robot otherwise is refused, and the stage is named.
+
+use lockstep_dataset::{ActionKind, HORIZON, Quantiles, Random, latent_of, require};
+
+use super::folder::{TensorFile, Tensors};
+use crate::observation::short_name;
+use crate::{Observation, Policy, Result, RgbImage};
+
+const CASES: u64 = 3;
+/// Rows and columns that no view's size divides.
+const FRAME: [usize; 3] = [9, 14, 3];
+const TOKENS: usize = 3;
+/// In normalised units. Processors differ by about 1e-5.
+const TOLERANCE: f64 = 1e-3;
+/// Each output, and what made it, in the order in which they are made.
+const STAGES: [(&str, &str); 6] = [
+    ("model.latent", "the cameras' frames are placed or scaled"),
+    ("model.state", "the state is normalised"),
+    ("model.noise", "the noise is drawn"),
+    ("model.touch", "touch is normalised"),
+    ("model.actions", "the network computes"),
+    ("actions", "the actions are brought into the robot's units"),
+];
+
+pub fn record(policy: &Policy) -> Result<Tensors<'static>> {
+    let mut all = Tensors::default();
+    for case in 0..CASES {
+        let mut tensors = draw_inputs(policy, case);
+        let outputs = run(policy, case, &|name| Ok(tensors.0[name].1.to_vec()))?;
+        tensors.0.extend(outputs.0);
+        all.0.extend(tensors.0.into_iter().map(|(name, tensor)| (format!("{case}.{name}"), tensor)));
+    }
+    Ok(all)
+}
+
+pub fn verify(policy: &Policy, file: &TensorFile) -> Result<()> {
+    let (Quantiles { q01, q99, .. }, robot) = (&policy.about.units.statistics.action, policy.robot());
+    for case in 0..CASES {
+        let shapes = draw_inputs(policy, case);
+        let outputs = run(policy, case, &|name| file.shaped(&format!("{case}.{name}"), &shapes.0[name].0))?;
+        for (name, stage) in STAGES {
+            let Some((shape, values)) = outputs.0.get(name) else { continue };
+            // An EEF62 action mixes its columns, which are metres, radians and parts of a unit vector.
+            let spread = |at: usize| match robot.actions {
+                ActionKind::Eef62 => 1.0,
+                _ => q99[at % q99.len()] - q01[at % q01.len()],
+            };
+            let recorded = file.shaped(&format!("{case}.{name}"), shape)?;
+            for (at, (&now, then)) in values.iter().zip(recorded).enumerate() {
+                let unit = if name == "actions" { spread(at) + 1e-3 * f64::from(then.abs()) } else { 1.0 };
+                require!(
+                    f64::from(now - then).abs() <= TOLERANCE * unit,
+                    "{} has {then} in {case}.{name}, and that is now {now}: {stage} otherwise than at the export; \
+                     use lockstep {}, which made it, or export the run again",
+                    file.url,
+                    policy.about.source.version
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Readings from within the training data's range, and frames and tokens of noise.
+fn draw_inputs(policy: &Policy, case: u64) -> Tensors<'static> {
+    let (model, statistics, mut inputs) = (&policy.about.model, &policy.about.units.statistics, Tensors::default());
+    let mut random = Random::new(0, case, 0, "recorded inputs");
+    let mut draw = |name: &str, shape: &[usize], change: &dyn Fn(&mut [f32])| {
+        let mut values = Vec::from_iter((0..shape.iter().product()).map(|_| 2.0 * random.uniform() - 1.0));
+        change(&mut values);
+        inputs.add(name, shape, values);
+    };
+    for camera in &policy.robot().cameras {
+        let levels = |values: &mut [f32]| values.iter_mut().for_each(|value| *value = (127.5 * (*value + 1.0)).round());
+        draw(&format!("camera.{}", short_name(&camera.name)), &FRAME, &levels);
+    }
+    draw("state", &[statistics.state.mean.len()], &|values| statistics.state.denormalise(values));
+    if let Some(quantiles) = statistics.touch.as_ref().filter(|_| model.use_force) {
+        let frames = model.tactile_frames + HORIZON - model.refine_every;
+        draw("touch", &[frames, model.fingers, model.tactile_channels], &|values| quantiles.denormalise(values));
+    }
+    if model.use_text {
+        draw("model.text", &[TOKENS.min(model.text_len), model.text_dim], &|_| {});
+    }
+    inputs
+}
+
+/// A plan and all its refinements. The frames go through `pixels` whatever the encoder, which has its own identity.
+fn run(policy: &Policy, case: u64, input: &dyn Fn(&str) -> Result<Vec<f32>>) -> Result<Tensors<'static>> {
+    let (model, robot, mut outputs) = (&policy.about.model, policy.robot(), Tensors::default());
+    let mut observation = Observation { state: input("state")?, seed: [case, 0], ..Observation::default() };
+    for name in robot.cameras.iter().map(|camera| short_name(&camera.name)) {
+        let levels = input(&format!("camera.{name}"))?.into_iter().map(|level| level as u8).collect();
+        let frame = RgbImage::from_raw(FRAME[1] as u32, FRAME[0] as u32, levels).expect("it has this shape");
+        observation.cameras.push((name, frame));
+    }
+    let pixels = latent_of(&observation.frames(robot)?, None);
+    let latent = pixels.into_iter().cycle().take(model.latent.iter().product()).collect();
+    let inputs = policy.inputs_with(&observation, latent, if model.use_text { input("model.text")? } else { vec![] });
+    outputs.add("model.latent", &model.latent, inputs.latent.clone());
+    outputs.add("model.state", &[inputs.state.len()], inputs.state.clone());
+    outputs.add("model.noise", &[2, HORIZON, model.width], inputs.noise.clone());
+
+    let touch = if model.use_force { input("touch")? } else { Vec::new() };
+    let until = |offset: usize| &touch[..touch.len().min((model.tactile_frames + offset) * robot.touch_width())];
+    let mut chunk = policy.start(&observation.state, inputs, policy.window(&[], until(0), model.tactile_frames)?)?;
+    let mut stages = vec![[chunk.window.clone(), chunk.predicted.clone(), chunk.actions().to_vec()]];
+    for offset in policy.refine_at() {
+        policy.refine(&mut chunk, offset, until(offset))?;
+        stages.push([chunk.window.clone(), chunk.predicted.clone(), chunk.actions().to_vec()]);
+    }
+    let all = |part: usize| stages.iter().flat_map(|stage| stage[part].clone()).collect::<Vec<_>>();
+    if model.use_force {
+        outputs.add(
+            "model.touch",
+            &[stages.len(), model.tactile_frames, model.fingers, model.tactile_channels],
+            all(0),
+        );
+    }
+    outputs.add("model.actions", &[stages.len(), HORIZON, model.width], all(1));
+    outputs.add("actions", &[stages.len(), HORIZON, robot.action_names.len()], all(2));
+    Ok(outputs)
+}

@@ -1,0 +1,129 @@
+//! An export: one folder with all that a robot needs of a run.
+
+mod card;
+mod checks;
+mod folder;
+
+use std::collections::BTreeMap;
+
+use lockstep_dataset::{Encoder, Store, TextEncoding, Units, require};
+use lockstep_models::fact::{Fact, FactConfig};
+use serde::{Deserialize, Serialize};
+
+use crate::{Options, Policy, Result};
+use folder::{CHECKS, CONFIG, Folder, INSTRUCTIONS, ROBOT, STATISTICS, Tensors, WEIGHTS};
+
+/// At umT5's width they take up to 1 GB.
+pub const MAX_INSTRUCTIONS: usize = 1024;
+
+pub struct Export {
+    pub about: About,
+    /// Each parameter's values, in the model's order.
+    pub weights: Vec<Vec<f32>>,
+    /// `[tokens, text_dim]` for each instruction of the training data.
+    pub instructions: BTreeMap<String, Vec<f32>>,
+}
+
+/// All but its tensors.
+#[derive(Clone)]
+pub struct About {
+    pub model: FactConfig,
+    pub units: Units,
+    pub source: Source,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Source {
+    /// The last part of the run's URL.
+    pub run: String,
+    pub step: u64,
+    /// Whether the weights are the moving average.
+    pub averaged: bool,
+    /// That of the checkpoint.
+    pub weights_digest: String,
+    pub dataset_fingerprint: String,
+    /// Of the program that exported it.
+    pub version: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ConfigFile {
+    model: FactConfig,
+    encoder: Encoder,
+    text_encoder: Option<TextEncoding>,
+    source: Source,
+}
+
+impl About {
+    /// `None` if no export is there.
+    pub fn read(store: &Store) -> Result<Option<About>> {
+        Folder::find(store)?.as_ref().map(About::of).transpose()
+    }
+
+    fn of(folder: &Folder) -> Result<About> {
+        let ConfigFile { model, encoder, text_encoder, source } = folder.json(CONFIG)?;
+        let units = Units { robot: folder.json(ROBOT)?, statistics: folder.json(STATISTICS)?, encoder, text_encoder };
+        Ok(About { model, units, source })
+    }
+}
+
+impl Export {
+    /// Whether [`Export::write`] would lose nothing there.
+    pub fn check_place(store: &Store) -> Result<()> {
+        Folder::create(store).map(drop)
+    }
+
+    /// Records a few inputs and outputs, and writes the manifest last.
+    pub fn write(self, store: &Store) -> Result<()> {
+        let (mut folder, About { model, units, source }) = (Folder::create(store)?, self.about.clone());
+        let (network, mut weights) = (Fact::new(model.clone()), Tensors::default());
+        for (parameter, values) in network.parameters().iter().zip(&self.weights) {
+            let name = &parameter.name;
+            require!(values.iter().all(|x| x.is_finite()), "{name} is not finite; export an earlier --step");
+            weights.add(name, &parameter.shape, &values[..]);
+        }
+        folder.put_tensors(WEIGHTS, weights)?;
+        if model.use_text {
+            let mut instructions = Tensors::default();
+            for (at, tokens) in self.instructions.values().enumerate() {
+                instructions.add(&at.to_string(), &[tokens.len() / model.text_dim, model.text_dim], &tokens[..]);
+            }
+            folder.put_tensors(INSTRUCTIONS[0], instructions)?;
+            folder.put_json(INSTRUCTIONS[1], &Vec::from_iter(self.instructions.keys()))?;
+        }
+        folder.put_json(ROBOT, &units.robot)?;
+        folder.put_json(STATISTICS, &units.statistics)?;
+        let Units { encoder, text_encoder, .. } = units;
+        folder.put_json(CONFIG, &ConfigFile { model, encoder, text_encoder, source })?;
+
+        let policy = Policy::new(self, Options::default())?;
+        folder.put_tensors(CHECKS, checks::record(&policy)?)?;
+        folder.finish(card::write(&policy))
+    }
+
+    /// Checks the files' checksums, but runs nothing.
+    pub fn read(store: &Store) -> Result<Export> {
+        Export::of(&Folder::open(store)?)
+    }
+
+    fn of(folder: &Folder) -> Result<Export> {
+        let (about, file) = (About::of(folder)?, folder.tensors(WEIGHTS)?);
+        let model = Fact::new(about.model.clone());
+        let weights = model.parameters().iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));
+        let (weights, mut instructions) = (weights.collect::<Result<_>>()?, BTreeMap::new());
+        if about.model.use_text {
+            let (tokens, texts) = (folder.tensors(INSTRUCTIONS[0])?, folder.json::<Vec<String>>(INSTRUCTIONS[1])?);
+            for (at, text) in texts.into_iter().enumerate() {
+                instructions.insert(text, tokens.values(&at.to_string())?);
+            }
+        }
+        Ok(Export { about, weights, instructions })
+    }
+
+    pub(crate) fn load(store: &Store, options: Options) -> Result<Policy> {
+        let folder = Folder::open(store)?;
+        let policy = Policy::new(Export::of(&folder)?, options)?;
+        policy.check_can_see()?;
+        checks::verify(&policy, &folder.tensors(CHECKS)?).map(|()| policy)
+    }
+}

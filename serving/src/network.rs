@@ -1,0 +1,110 @@
+//! FACT's sampler for one robot: a single block, in normalised values, in f32.
+
+use burn::tensor::{DType, Device, Tensor};
+use lockstep_dataset::{HORIZON, Random};
+use lockstep_models::fact::{Fact, FactConfig, Observation, Plan, Text};
+use lockstep_models::{Weights, tensor, values};
+
+use crate::{Error, Result};
+
+pub(crate) struct Network {
+    model: Fact,
+    weights: Weights,
+}
+
+/// None of them is padded but the noise.
+pub(crate) struct Inputs {
+    pub latent: Vec<f32>,
+    pub state: Vec<f32>,
+    pub action_columns: usize,
+    /// Empty for a model without text.
+    pub tokens: Vec<f32>,
+    pub noise: Vec<f32>,
+}
+
+/// The coarse stage's work, and the actions as they stand.
+pub(crate) struct Flow {
+    plan: Plan,
+    actions: Tensor<4>,
+}
+
+/// `[2, HORIZON, width]`: where the flow of a chunk starts. Evaluation's seed is the episode and the frame.
+pub fn noise([first, second]: [u64; 2], width: usize) -> Vec<f32> {
+    let mut random = Random::new(0, first, second, "evaluation");
+    (0..2 * HORIZON * width).map(|_| random.normal()).collect()
+}
+
+pub(crate) fn device(gpu: Option<usize>) -> Result<Device> {
+    match gpu {
+        None => Ok(Device::flex()),
+        #[cfg(feature = "cuda")]
+        Some(gpu) => Ok(Device::cuda(gpu)),
+        #[cfg(not(feature = "cuda"))]
+        Some(_) => Err(Error::Invalid("this build has no CUDA; build with `--features cuda`, or use the CPUs".into())),
+    }
+}
+
+impl Network {
+    /// `weights` has each parameter's values, in the model's order.
+    pub fn new(config: &FactConfig, weights: Vec<Vec<f32>>, gpu: Option<usize>) -> Result<Network> {
+        let (model, device) = (Fact::new(config.clone()), device(gpu)?);
+        #[cfg(feature = "cuda")]
+        if gpu.is_some() {
+            let warnings = lockstep_models::cuda::start(&device, &model.stages(DType::F32), false);
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+        let flat = model.parameters().iter().zip(weights).map(|(of, values)| tensor(values, [of.elements()], &device));
+        Ok(Network { weights: Weights::new(model.parameters(), flat.collect(), DType::F32), model })
+    }
+
+    /// With a `window` of touch, the force stage finishes the flow. Without one the coarse stage does.
+    pub fn plan(&self, inputs: Inputs, window: Option<Vec<f32>>) -> Flow {
+        let FactConfig { latent: [channels, height, breadth], width, use_text, text_len, text_dim, .. } =
+            *self.model.config();
+        let (Inputs { latent, mut state, action_columns, mut tokens, noise }, device) = (inputs, self.weights.device());
+        let mask = |real, all| tensor((0..all).map(|at| f32::from(at < real)).collect(), [1, all], &device);
+        let (state_mask, real_tokens) = (mask(state.len(), width), tokens.len() / text_dim);
+        state.resize(width, 0.0);
+        let observation = Observation {
+            latent: tensor(latent, [1, 1, channels, height, breadth], &device),
+            state: tensor(state, [1, 1, width], &device),
+            action_mask: mask(action_columns, width),
+            state_mask,
+            text: use_text.then(|| {
+                tokens.resize(text_len * text_dim, 0.0);
+                Text { tokens: tensor(tokens, [1, text_len, text_dim], &device), mask: mask(real_tokens, text_len) }
+            }),
+        };
+        let plan = self.model.plan(&self.weights, &observation, tensor(noise, [1, 1, 2, HORIZON, width], &device));
+        let actions = match window {
+            Some(window) => self.refined(&plan, window, 0, plan.coarse_actions()),
+            None => self.model.coarse_to_zero(&self.weights, &plan),
+        };
+        Flow { plan, actions }
+    }
+
+    pub fn refine(&self, flow: &mut Flow, window: Vec<f32>, offset: usize) {
+        flow.actions = self.refined(&flow.plan, window, offset, flow.actions.clone());
+    }
+
+    fn refined(&self, plan: &Plan, window: Vec<f32>, offset: usize, actions: Tensor<4>) -> Tensor<4> {
+        let FactConfig { tactile_frames, fingers, tactile_channels, .. } = *self.model.config();
+        let window = tensor(window, [1, 1, tactile_frames, fingers, tactile_channels], &self.weights.device());
+        self.model.refine(&self.weights, plan, window, offset, actions)
+    }
+}
+
+impl Flow {
+    /// `[HORIZON, width]`
+    pub fn predicted(&self) -> Result<Vec<f32>> {
+        let predicted = values(self.actions.clone());
+        #[cfg(feature = "cuda")]
+        if let Some(cause) = lockstep_models::cuda::failure() {
+            return Err(Error::System(format!("a fused operation failed: {cause}; serve on the CPUs")));
+        }
+        match predicted.iter().all(|value| value.is_finite()) {
+            true => Ok(predicted),
+            false => Err(Error::Invalid("the network's output is not finite, so there are no actions".into())),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What a robot gives a policy, and the checks on it.
+
+use lockstep_dataset::{Camera, Quantiles, Robot, require};
+
+use crate::{Error, Result, RgbImage};
+
+/// Pixels on each side of a frame.
+pub(crate) const MAX_SIDE: usize = 4096;
+/// Parts of a name that say nothing about which reading it is.
+const FILLERS: [&str; 4] = ["observation", "observations", "obs", "images"];
+
+/// One moment, in the units of the recording that the policy was trained on.
+#[derive(Clone, Default)]
+pub struct Observation {
+    /// An RGB frame of any size for each of the robot's cameras, by name. The order does not matter, and
+    /// `observation.images.` may be left out.
+    pub cameras: Vec<(String, RgbImage)>,
+    pub state: Vec<f32>,
+    /// `[frames, fingers, channels]`: at least the last [`Policy::touch_frames`](crate::Policy::touch_frames) at 20 Hz,
+    /// oldest first. When there have been fewer, repeat the first.
+    pub touch: Vec<f32>,
+    /// It may be left out if the policy takes none, or knows only one.
+    pub instruction: Option<String>,
+    /// In place of `cameras`, for a policy that was trained on precomputed latents.
+    pub latent: Option<Vec<f32>>,
+    /// Picks the noise. The same observation with the same seed gives the same actions.
+    pub seed: [u64; 2],
+}
+
+/// `observation.images.top`, `images/top` and `top` are the same camera.
+pub(crate) fn short_name(name: &str) -> String {
+    let parts: Vec<&str> = name.split(['.', '/']).collect();
+    let fillers = parts.iter().take_while(|part| FILLERS.contains(part)).count();
+    parts[fillers.min(parts.len() - 1)..].join(".")
+}
+
+pub(crate) fn check_finite(what: &str, values: &[f32]) -> Result<()> {
+    match values.iter().position(|value| !value.is_finite()) {
+        Some(at) => Err(Error::Invalid(format!("{what} is {} at index {at}; send finite numbers", values[at]))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn check_size(name: &str, height: usize, width: usize) -> Result<()> {
+    require!(
+        [height, width].iter().all(|side| (1..=MAX_SIDE).contains(side)),
+        "the frame of {name} is {width} × {height}, but each side must be from 1 to {MAX_SIDE}; resize it"
+    );
+    Ok(())
+}
+
+impl Observation {
+    pub(crate) fn frames<'a>(&'a self, robot: &'a Robot) -> Result<Vec<(&'a Camera, &'a RgbImage)>> {
+        let frame_of = |camera: &'a Camera| {
+            let (name, given) = (short_name(&camera.name), self.cameras.iter());
+            let frames: Vec<_> = given.filter(|(given, _)| short_name(given) == name).map(|(_, frame)| frame).collect();
+            require!(frames.len() == 1, "there are {} frames of the camera {name}; give it one", frames.len());
+            check_size(&name, frames[0].height() as usize, frames[0].width() as usize).map(|()| (camera, frames[0]))
+        };
+        robot.cameras.iter().map(frame_of).collect()
+    }
+
+    pub(crate) fn check_state(&self, robot: &Robot) -> Result<()> {
+        let (given, names) = (self.state.len(), &robot.state_names);
+        require!(given == names.len(), "the state has {given} numbers, not {}: {}", names.len(), names.join(", "));
+        check_finite("the state", &self.state)?;
+        require!(
+            robot.can_be_in(&self.state),
+            "the state is not EEF62: after each arm's position must come two columns of its rotation matrix"
+        );
+        Ok(())
+    }
+
+    /// Tells of the first column that is further from training's range than that is wide.
+    pub(crate) fn unfamiliar(&self, robot: &Robot, Quantiles { q01, q99, .. }: &Quantiles) -> Option<String> {
+        let is_far = |&at: &usize| {
+            let margin = (q99[at] - q01[at]).max(0.1);
+            !(q01[at] - margin..=q99[at] + margin).contains(&self.state[at].into())
+        };
+        let at = (0..q01.len().min(self.state.len())).find(is_far)?;
+        Some(format!(
+            "the state's {} is {}, where training had {:.4} to {:.4}; check its units and the columns' order",
+            robot.state_names[at], self.state[at], q01[at], q99[at]
+        ))
+    }
+}

@@ -1,0 +1,245 @@
+//! The method's online loop, from a robot's readings to its actions.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use half::f16;
+use lockstep_dataset::{FrameEncoder, HORIZON, Robot, Store, TextEncoder, latent_of, require};
+
+use crate::network::{Flow, Inputs, Network, noise};
+use crate::observation::check_finite;
+use crate::{About, Error, Export, Observation, Result};
+
+const MAX_INSTRUCTION_BYTES: usize = 4096;
+/// Instructions that the export lacks stay encoded, up to this many.
+const REMEMBERED: usize = 64;
+/// The identity of what a recording brought along, which no encoder can be compared with.
+const PRECOMPUTED: &str = "precomputed";
+
+#[derive(Clone, Default)]
+pub struct Options {
+    /// `None` is the CPUs.
+    pub gpu: Option<usize>,
+    /// For a policy that was not trained on `pixels`: see [`open_frame_encoder`](crate::open_frame_encoder).
+    pub frame_encoder: Option<Arc<dyn FrameEncoder>>,
+    /// For instructions that the export lacks: see [`open_text_encoder`](crate::open_text_encoder).
+    pub text_encoder: Option<Arc<dyn TextEncoder>>,
+}
+
+/// It keeps nothing of a robot, so one serves many. It stays on one thread.
+pub struct Policy {
+    pub(crate) about: About,
+    pub(crate) instructions: BTreeMap<String, Vec<f32>>,
+    network: Network,
+    options: Options,
+    encoded: RefCell<BTreeMap<String, Vec<f32>>>,
+}
+
+/// The next 16 actions, and what refining them needs.
+pub struct Chunk {
+    flow: Flow,
+    /// At the first row.
+    state: Vec<f32>,
+    /// The normalised touch that ends at the row `offset`. Empty if the chunk is not from touch.
+    pub(crate) window: Vec<f32>,
+    offset: usize,
+    pub(crate) predicted: Vec<f32>,
+    actions: Vec<f32>,
+}
+
+impl Chunk {
+    /// `[16, action columns]`: absolute, in the robot's units, and finite.
+    pub fn actions(&self) -> &[f32] {
+        &self.actions
+    }
+
+    /// One of the 16.
+    pub fn row(&self, row: usize) -> &[f32] {
+        let columns = self.actions.len() / HORIZON;
+        &self.actions[row * columns..][..columns]
+    }
+}
+
+impl Policy {
+    /// Opens an export at a path or a URL, and refuses it unless it gives its recorded outputs.
+    pub fn load(url: &str, options: Options) -> Result<Policy> {
+        Export::load(&Store::open(url)?, options)
+    }
+
+    /// For weights that are not in a folder.
+    pub fn new(Export { about, weights, instructions }: Export, options: Options) -> Result<Policy> {
+        check_encoders(&about, &options)?;
+        let network = Network::new(&about.model, weights, options.gpu)?;
+        Ok(Policy { about, instructions, network, options, encoded: RefCell::default() })
+    }
+
+    pub fn about(&self) -> &About {
+        &self.about
+    }
+
+    pub fn robot(&self) -> &Robot {
+        &self.about.units.robot
+    }
+
+    /// How many frames of touch a plan needs. 0 if the policy takes none.
+    pub fn touch_frames(&self) -> usize {
+        if self.about.model.use_force { self.about.model.tactile_frames } else { 0 }
+    }
+
+    /// The rows before which a chunk can be refined.
+    pub fn refine_at(&self) -> Vec<usize> {
+        self.about.model.offsets().skip(1).filter(|_| self.about.model.use_force).collect()
+    }
+
+    /// Runs the coarse stage, and then the force stage if the policy takes touch.
+    pub fn plan(&self, observation: &Observation) -> Result<Chunk> {
+        let window = self.window(&[], &observation.touch, self.touch_frames())?;
+        self.start(&observation.state, self.inputs(observation)?, window)
+    }
+
+    /// Lets the coarse stage finish alone. The chunk cannot be refined.
+    pub fn plan_without_touch(&self, observation: &Observation) -> Result<Chunk> {
+        self.start(&observation.state, self.inputs(observation)?, Vec::new())
+    }
+
+    /// Redoes the rows from `offset` on, once those before it have been executed. `touch` is as in [`Observation`], but
+    /// needs only the frames since the chunk was planned or last refined. After an error the actions are as they were.
+    pub fn refine(&self, chunk: &mut Chunk, offset: usize, touch: &[f32]) -> Result<()> {
+        require!(!chunk.window.is_empty(), "this chunk was made without touch, so there is nothing to refine");
+        let left: Vec<_> = self.refine_at().into_iter().filter(|&row| row > chunk.offset).collect();
+        require!(
+            left.contains(&offset),
+            "cannot refine from row {offset}; the rows that are left for that are {left:?}"
+        );
+        let window = self.window(&chunk.window, touch, offset - chunk.offset)?;
+        self.network.refine(&mut chunk.flow, window.clone(), offset);
+        (chunk.window, chunk.offset) = (window, offset);
+        self.read_actions(chunk)
+    }
+
+    pub(crate) fn start(&self, state: &[f32], inputs: Inputs, window: Vec<f32>) -> Result<Chunk> {
+        let flow = self.network.plan(inputs, Some(window.clone()).filter(|window| !window.is_empty()));
+        let (state, predicted, actions) = (state.to_vec(), Vec::new(), Vec::new());
+        let mut chunk = Chunk { flow, state, window, offset: 0, predicted, actions };
+        self.read_actions(&mut chunk).map(|()| chunk)
+    }
+
+    fn read_actions(&self, chunk: &mut Chunk) -> Result<()> {
+        let predicted = chunk.flow.predicted()?;
+        let actions = self.about.units.actions(&chunk.state, &predicted, self.about.model.width);
+        require!(actions.iter().all(|value| value.is_finite()), "the actions would not be finite; check the state");
+        (chunk.predicted, chunk.actions) = (predicted, actions);
+        Ok(())
+    }
+
+    fn inputs(&self, observation: &Observation) -> Result<Inputs> {
+        observation.check_state(self.robot())?;
+        Ok(self.inputs_with(observation, self.latent(observation)?, self.tokens(observation.instruction.as_ref())?))
+    }
+
+    pub(crate) fn inputs_with(&self, observation: &Observation, latent: Vec<f32>, tokens: Vec<f32>) -> Inputs {
+        let (mut state, noise) = (observation.state.clone(), noise(observation.seed, self.about.model.width));
+        self.about.units.statistics.state.normalise(&mut state);
+        Inputs { latent, state, action_columns: self.robot().action_names.len(), tokens, noise }
+    }
+
+    /// The window after `passed` more frames, of which `touch` must have those that fit in it.
+    pub(crate) fn window(&self, earlier: &[f32], touch: &[f32], passed: usize) -> Result<Vec<f32>> {
+        let quantiles = self.about.units.statistics.touch.as_ref().filter(|_| self.about.model.use_force);
+        let Some(quantiles) = quantiles else { return Ok(Vec::new()) };
+        let (frame, frames) = (self.robot().touch_width(), self.touch_frames());
+        let needed = passed.min(frames);
+        require!(
+            touch.len().is_multiple_of(frame) && touch.len() >= needed * frame,
+            "touch has {} numbers, but needs the last {needed} frames of {frame}, at 20 Hz and oldest first; \
+             at the start, repeat the first",
+            touch.len()
+        );
+        check_finite("touch", touch)?;
+        let mut fresh = touch[touch.len() - needed * frame..].to_vec();
+        quantiles.normalise(&mut fresh);
+        Ok([earlier.get(needed * frame..).unwrap_or_default(), &fresh].concat())
+    }
+
+    /// Whether an observation must bring its latent.
+    pub(crate) fn takes_latents(&self) -> bool {
+        self.about.units.encoder.name == PRECOMPUTED && self.options.frame_encoder.is_none()
+    }
+
+    fn latent(&self, observation: &Observation) -> Result<Vec<f32>> {
+        let shape = self.about.model.latent;
+        let latent = match (self.takes_latents(), &observation.latent) {
+            (true, Some(latent)) if latent.len() == shape.iter().product::<usize>() => as_stored(latent),
+            (true, _) => return Err(Error::Invalid(format!("this policy needs a latent of the shape {shape:?}"))),
+            (false, _) => {
+                self.check_can_see()?;
+                latent_of(&observation.frames(self.robot())?, self.options.frame_encoder.as_deref())
+            }
+        };
+        check_finite("the latent", &latent).map(|()| latent)
+    }
+
+    pub(crate) fn tokens(&self, instruction: Option<&String>) -> Result<Vec<f32>> {
+        if !self.about.model.use_text {
+            return Ok(Vec::new());
+        }
+        let only = self.instructions.keys().next().filter(|_| self.instructions.len() == 1);
+        let known = || format!("{:?}", Vec::from_iter(self.instructions.keys().take(5)));
+        let Some(text) = instruction.or(only) else {
+            return Err(Error::Invalid(format!("this policy needs an instruction as `prompt`, such as {}", known())));
+        };
+        require!(text.len() <= MAX_INSTRUCTION_BYTES, "the instruction has over {MAX_INSTRUCTION_BYTES} bytes");
+        let mut encoded = self.encoded.borrow_mut();
+        let exported = self.instructions.iter().find(|(known, _)| known.trim() == text.trim());
+        if let Some(tokens) = exported.map(|(_, tokens)| tokens).or(encoded.get(text)) {
+            return Ok(tokens.clone());
+        }
+        let Some(encoder) = &self.options.text_encoder else {
+            let cure = format!("give one that it has, such as {}, or --text-encoder umt5:PATH", known());
+            return Err(Error::Invalid(format!("the export lacks the instruction {text:?}; {cure}")));
+        };
+        let tokens = as_stored(&encoder.encode(std::slice::from_ref(text))?.concat());
+        if encoded.len() == REMEMBERED {
+            encoded.clear();
+        }
+        encoded.insert(text.clone(), tokens.clone());
+        Ok(tokens)
+    }
+
+    /// Whether it has the encoder that it needs for a camera's frames.
+    pub(crate) fn check_can_see(&self) -> Result<()> {
+        let encoder = &self.about.units.encoder;
+        require!(
+            encoder.name == "pixels" || self.takes_latents() || self.options.frame_encoder.is_some(),
+            "the policy was trained on the latents of {}; give those weights with --encoder wan2.2:PATH",
+            encoder.identity
+        );
+        Ok(())
+    }
+}
+
+/// Datasets hold latents and tokens as float16.
+fn as_stored(values: &[f32]) -> Vec<f32> {
+    values.iter().map(|&value| f16::from_f32(value).to_f32()).collect()
+}
+
+fn check_encoders(About { units, model, .. }: &About, options: &Options) -> Result<()> {
+    let check = |flag: &str, trained: &str, given: &str, fits: bool| {
+        if trained.starts_with(PRECOMPUTED) && fits {
+            tracing::warn!("the policy was trained on {trained} values, so nothing shows that {flag} made them");
+            return Ok(());
+        }
+        require!(trained == given, "the policy was trained with {trained}, and {flag} is {given}; give the same one");
+        Ok(())
+    };
+    if let Some(given) = options.frame_encoder.as_ref().map(|encoder| encoder.describe()) {
+        check("--encoder", &units.encoder.identity, &given.identity, given.latent == model.latent)?;
+    }
+    if let Some(given) = options.text_encoder.as_ref().map(|encoder| encoder.encoding()) {
+        let trained = units.text_encoder.as_ref().filter(|_| model.use_text);
+        let identity = trained.map_or("no instructions", |trained| &trained.identity);
+        check("--text-encoder", identity, &given.identity, given.width == model.text_dim)?;
+    }
+    Ok(())
+}

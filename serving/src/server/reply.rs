@@ -1,0 +1,53 @@
+//! What the server sends, in msgpack.
+
+use std::time::Duration;
+
+use lockstep_dataset::{HORIZON, RATE_HZ};
+use rmpv::Value;
+
+use super::request::Layout;
+use crate::Policy;
+
+/// The first message of each connection.
+pub fn metadata(policy: &Policy, layout: &Layout) -> Vec<u8> {
+    let (robot, source) = (policy.robot(), &policy.about.source);
+    let texts = |texts: &[String]| texts.iter().map(String::as_str).collect();
+    let touch = layout.touch.map(|touch| Value::from_iter([policy.touch_frames(), touch.fingers, touch.channels]));
+    packed(map([
+        ("robot", robot.name.as_str().into()),
+        ("run", source.run.as_str().into()),
+        ("step", source.step.into()),
+        ("weights_digest", source.weights_digest.as_str().into()),
+        ("cameras", texts(&layout.cameras)),
+        ("latent_shape", layout.latent.map_or(Value::Nil, Value::from_iter)),
+        ("state_names", texts(&robot.state_names)),
+        ("action_names", texts(&robot.action_names)),
+        ("action_horizon", HORIZON.into()),
+        ("rate_hz", RATE_HZ.into()),
+        ("refine_at", policy.refine_at().into_iter().filter(|_| touch.is_some()).collect()),
+        ("touch_shape", touch.unwrap_or(Value::Nil)),
+        ("prompts", policy.instructions.keys().map(String::as_str).collect()),
+    ]))
+}
+
+pub fn actions(actions: &[f32], took: Duration) -> Vec<u8> {
+    // The client looks for an array's keys as bytes.
+    let array = [
+        ("__ndarray__", true.into()),
+        ("data", Value::Binary(bytemuck::cast_slice(actions).to_vec())),
+        ("dtype", "<f4".into()),
+        ("shape", Value::from_iter([HORIZON, actions.len() / HORIZON])),
+    ];
+    let array = Value::Map(array.map(|(key, value)| (Value::Binary(key.into()), value)).into());
+    packed(map([("actions", array), ("server_timing", map([("infer_ms", (1000.0 * took.as_secs_f64()).into())]))]))
+}
+
+fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {
+    Value::Map(entries.map(|(key, value)| (key.into(), value)).into())
+}
+
+fn packed(value: Value) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    rmpv::encode::write_value(&mut bytes, &value).expect("memory takes any write");
+    bytes
+}

@@ -1,0 +1,160 @@
+//! From a message's keys to what the policy is asked.
+
+use std::collections::BTreeMap;
+
+use lockstep_dataset::{Quantiles, Robot, Touch, require};
+
+use super::Settings;
+use super::array::Array;
+use super::message::{Field, Fields, text};
+use crate::observation::short_name;
+use crate::{Error, Observation, Policy, Result};
+
+const STATE: &str = "state";
+const TOUCH: &str = "touch";
+const PROMPT: &str = "prompt";
+const LATENT: &str = "latent";
+const REFINE: &str = "refine";
+const SEED: &str = "seed";
+/// Further keys that are understood without being told.
+const ALIASES: [(&str, &[&str]); 3] =
+    [(STATE, &["state_eef62"]), (TOUCH, &["tactile", "tactile_force"]), (PROMPT, &["instruction", "task"])];
+
+pub enum Request {
+    Plan(Observation),
+    Refine { offset: usize, touch: Vec<f32> },
+}
+
+/// What the policy takes, and under which keys.
+pub struct Layout {
+    robot: Robot,
+    states: Quantiles,
+    /// Short names. There are none if the policy takes latents.
+    pub cameras: Vec<String>,
+    pub latent: Option<[usize; 3]>,
+    pub touch: Option<Touch>,
+    takes_prompt: bool,
+    default_prompt: Option<String>,
+    /// From a name to the short names of its keys, where the user gave them.
+    keys: BTreeMap<String, Vec<String>>,
+}
+
+impl Request {
+    pub fn is_refinement(fields: &Fields) -> bool {
+        !matches!(fields.find(&[REFINE]), Ok(None))
+    }
+}
+
+impl Layout {
+    pub fn new(policy: &Policy, settings: &Settings) -> Result<Layout> {
+        let (robot, model) = (policy.robot(), &policy.about.model);
+        let cameras = robot.cameras.iter().filter(|_| !policy.takes_latents()).map(|camera| short_name(&camera.name));
+        let mut layout = Layout {
+            robot: robot.clone(),
+            states: policy.about.units.statistics.state.clone(),
+            cameras: cameras.collect(),
+            latent: policy.takes_latents().then_some(model.latent),
+            touch: robot.touch.filter(|_| model.use_force && !settings.without_touch),
+            takes_prompt: model.use_text,
+            default_prompt: settings.prompt.clone(),
+            keys: BTreeMap::new(),
+        };
+        let names = [&layout.cameras[..], &[STATE, TOUCH, PROMPT, LATENT].map(String::from)].concat();
+        for setting in &settings.keys {
+            let (name, keys) = setting.split_once('=').unwrap_or_default();
+            let name = short_name(name.trim());
+            let keys: Vec<String> = keys.split(',').map(|key| short_name(key.trim())).collect();
+            require!(
+                names.contains(&name) && !keys.contains(&String::new()) && (keys.len() == 1 || name == STATE),
+                "--key {setting}: write NAME=KEY, where NAME is one of {}; only the state may have several keys",
+                names.join(", ")
+            );
+            layout.keys.insert(name, keys);
+        }
+        if settings.prompt.is_some() {
+            policy.tokens(settings.prompt.as_ref())?;
+        }
+        Ok(layout)
+    }
+
+    /// `seed` is for a plan that has none.
+    pub fn request(&self, fields: &Fields, seed: [u64; 2]) -> Result<Request> {
+        if let Some(field) = fields.find(&[REFINE])? {
+            let Some(&[offset]) = Array::of(field)?.counts(1).as_deref() else {
+                return Err(Error::Invalid("`refine` must be the number of the first row to redo".into()));
+            };
+            return Ok(Request::Refine { offset: offset as usize, touch: self.touch(fields)? });
+        }
+        let frame = |name: &String| Ok((name.clone(), Array::of(self.needed(fields, name)?)?.frame()?));
+        Ok(Request::Plan(Observation {
+            cameras: self.cameras.iter().map(frame).collect::<Result<_>>()?,
+            state: self.state(fields)?,
+            touch: self.touch(fields)?,
+            instruction: self.prompt(fields)?,
+            latent: self.latent.map(|shape| self.latent(fields, shape)).transpose()?,
+            seed: fields.find(&[SEED])?.map_or(Ok(seed), read_seed)?,
+        }))
+    }
+
+    pub fn unfamiliar(&self, observation: &Observation) -> Option<String> {
+        observation.unfamiliar(&self.robot, &self.states)
+    }
+
+    fn find<'a>(&self, fields: &'a Fields, name: &str) -> Result<Option<&'a Field<'a>>> {
+        let aliases = ALIASES.iter().find(|(own, _)| *own == name).map_or(&[][..], |(_, aliases)| aliases);
+        self.keys.get(name).map_or_else(|| fields.find(&[&[name], aliases].concat()), |keys| fields.find(keys))
+    }
+
+    fn needed<'a>(&self, fields: &'a Fields, name: &str) -> Result<&'a Field<'a>> {
+        self.find(fields, name)?.ok_or_else(|| lacking(fields, name, self.keys.get(name).map_or(name, |keys| &keys[0])))
+    }
+
+    fn state(&self, fields: &Fields) -> Result<Vec<f32>> {
+        let part = |key: &String| fields.find(&[key])?.ok_or_else(|| lacking(fields, STATE, key));
+        let parts = match self.keys.get(STATE) {
+            Some(keys) => keys.iter().map(part).collect::<Result<_>>()?,
+            None => vec![self.needed(fields, STATE)?],
+        };
+        let values = |field| match Array::of(field)?.unbatched(1) {
+            array if array.shape.len() <= 1 => array.values(),
+            array => Err(array.misshapen("one row of numbers")),
+        };
+        Ok(parts.into_iter().map(values).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn touch(&self, fields: &Fields) -> Result<Vec<f32>> {
+        let Some(Touch { fingers, channels }) = self.touch else { return Ok(Vec::new()) };
+        let array = Array::of(self.needed(fields, TOUCH)?)?.unbatched(3);
+        match array.shape.get(1..) {
+            Some(frame) if frame == [fingers, channels] || frame == [fingers * channels] => array.values(),
+            _ => Err(array.misshapen(&format!("[frames, {fingers}, {channels}], at 20 Hz and oldest first"))),
+        }
+    }
+
+    fn latent(&self, fields: &Fields, shape: [usize; 3]) -> Result<Vec<f32>> {
+        let array = Array::of(self.needed(fields, LATENT)?)?.unbatched(3);
+        if array.shape == shape { array.values() } else { Err(array.misshapen(&format!("{shape:?}"))) }
+    }
+
+    fn prompt(&self, fields: &Fields) -> Result<Option<String>> {
+        let field = if self.takes_prompt { self.find(fields, PROMPT)? } else { None };
+        let Some(Field { key, value, .. }) = field else { return Ok(self.default_prompt.clone()) };
+        text(value)
+            .map(|text| Some(text.into()))
+            .ok_or_else(|| Error::Invalid(format!("{key:?} is not text; send a str")))
+    }
+}
+
+fn read_seed(field: &Field) -> Result<[u64; 2]> {
+    match Array::of(field)?.counts(2).as_deref() {
+        Some(&[seed]) => Ok([seed, 0]),
+        Some(&[first, second]) => Ok([first, second]),
+        _ => Err(Error::Invalid("`seed` must be one or two whole numbers that are not negative".into())),
+    }
+}
+
+fn lacking(fields: &Fields, name: &str, key: &str) -> Error {
+    let or = if name == TOUCH { " or with --no-touch" } else { "" };
+    let cure = format!("send it, or start the server with --key {name}=KEY{or}");
+    Error::Invalid(format!("the request has no {key:?}, only {:?}; {cure}", fields.keys()))
+}

@@ -1,0 +1,86 @@
+//! `lockstep export`: from a run's checkpoint to a folder that a robot can run.
+
+use std::collections::BTreeMap;
+
+use lockstep_dataset::Store;
+use lockstep_serving::{About, Export, MAX_INSTRUCTIONS, Source};
+
+use crate::error::require;
+use crate::replica::Part;
+use crate::run::DatasetIdentity;
+use crate::trained::Trained;
+use crate::{Choice, Error, Result};
+
+pub struct ExportOptions {
+    pub checkpoint: Choice,
+    /// Takes the weights themselves, although the checkpoint has a moving average of them.
+    pub raw_weights: bool,
+    /// Whose robot and statistics to take, counted from 1. It is needed only if the run has several.
+    pub dataset: Option<usize>,
+    /// Where the run's datasets are, if they have moved.
+    pub data: Vec<String>,
+}
+
+/// Returns what it has written, for people.
+pub fn export(run: &str, options: &ExportOptions, out: &str) -> Result<String> {
+    let (trained, store) = (Trained::open(run, options.checkpoint)?, Store::open(out)?);
+    Export::check_place(&store)?;
+    let units = trained.units(&options.data)?;
+    let number =
+        options.dataset.or((units.len() == 1).then_some(1)).filter(|number| (1..=units.len()).contains(number));
+    let Some(number) = number else {
+        let robots = units.iter().zip(1..).map(|(units, number)| format!("{number} ({})", units.robot.name));
+        let robots = robots.collect::<Vec<_>>().join(", ");
+        return Err(Error::BadInput(format!("an export is for one dataset's robot; give --dataset one of {robots}")));
+    };
+    let export = trained.to_export(options, number - 1)?;
+    let Source { step, averaged, .. } = export.about.source;
+    export.write(&store)?;
+    Ok(format!("step {step}{} is in {}", if averaged { " (moving average)" } else { "" }, store.url("")))
+}
+
+impl Trained {
+    /// For the dataset at that place.
+    pub(crate) fn to_export(&self, options: &ExportOptions, place: usize) -> Result<Export> {
+        let (mut units, model) = (self.units(&options.data)?, self.model());
+        let (run, checkpoint) = match self {
+            Trained::Checkpoint(run, checkpoint) => (run, checkpoint),
+            Trained::Export(store, _) => return Ok(Export::read(store)?),
+        };
+        let datasets = run.description.course_at(checkpoint.step()).datasets;
+        let url = run.url();
+        require!(datasets.len() == units.len(), "{url} had other datasets at that step; give a later --step");
+        let source = Source {
+            run: run.name(),
+            step: checkpoint.step(),
+            averaged: checkpoint.part_to_use(options.raw_weights) == Part::Average,
+            weights_digest: checkpoint.weights_digest.clone(),
+            dataset_fingerprint: datasets[place].fingerprint.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        };
+        let instructions =
+            if model.use_text { instructions(&datasets[place], &options.data)? } else { BTreeMap::new() };
+        let about = About { model, units: units.swap_remove(place), source };
+        Ok(Export { about, weights: self.weights(options.raw_weights)?, instructions })
+    }
+}
+
+/// A checkpoint does not have them, and a policy can do without if it is given its text encoder.
+fn instructions(identity: &DatasetIdentity, elsewhere: &[String]) -> Result<BTreeMap<String, Vec<f32>>> {
+    let needs = "serving then needs --text-encoder";
+    let dataset = match identity.find(elsewhere) {
+        Err(error) if error.is_bad_input() && elsewhere.is_empty() => {
+            tracing::warn!("{error}. Without --data the export has no instructions, and {needs}");
+            return Ok(BTreeMap::new());
+        }
+        found => found?,
+    };
+    let tasks = dataset.tasks();
+    if tasks.len() > MAX_INSTRUCTIONS {
+        tracing::warn!(
+            "the export has the first {MAX_INSTRUCTIONS} of {} instructions; for others {needs}",
+            tasks.len()
+        );
+    }
+    tasks.into_iter().take(MAX_INSTRUCTIONS).map(|task| Ok((task.clone(), dataset.tokens(&task)?))).collect()
+}

@@ -1,0 +1,180 @@
+//! `--init`: a run that begins at step 1 with trained weights. It keeps a copy, and needs their source no more.
+
+use std::collections::HashMap;
+
+use lockstep_dataset::{Dataset, Mixture, Store, Units};
+use lockstep_models::Parameter;
+use lockstep_models::fact::Fact;
+use serde::{Deserialize, Serialize};
+
+use super::{BranchPoint, Choice, Writer};
+use crate::checkpoint::save_first_weights;
+use crate::error::require;
+use crate::family::initial_values;
+use crate::trained::Trained;
+use crate::{Config, Error, Layout, Result};
+
+#[derive(Clone)]
+pub struct Init {
+    /// A run's checkpoint, or an export.
+    pub source: BranchPoint,
+    /// Whether to normalise as the source did, and not by the new datasets' own statistics.
+    pub keeps_statistics: bool,
+}
+
+/// What `--init` leads to.
+pub(super) struct Donor {
+    trained: Trained,
+    units: Vec<Units>,
+    keeps_statistics: bool,
+}
+
+/// What a run records of its `--init`.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Transfer {
+    pub source: String,
+    pub step: u64,
+    pub weights_digest: String,
+    pub kept_statistics: bool,
+    /// The names of tensors: those that came from the source, those that did not, and those that only it has.
+    pub loaded: Vec<String>,
+    pub new: Vec<String>,
+    pub unused: Vec<String>,
+}
+
+impl Init {
+    /// The flags of `lockstep train` that mean the same.
+    pub fn flags(&self) -> Vec<String> {
+        let statistics = self.keeps_statistics.then(|| "--statistics=keep".into());
+        [format!("--init={}", self.source)].into_iter().chain(statistics).collect()
+    }
+
+    pub(super) fn donor(&self) -> Result<Donor> {
+        let trained = Trained::open(&self.source.run, self.source.checkpoint)?;
+        Ok(Donor { units: trained.units(&[])?, trained, keeps_statistics: self.keeps_statistics })
+    }
+
+    /// A run that has begun may be given its `--init` again, but no other.
+    pub(super) fn check_is(&self, transfer: Option<&Transfer>, run: &str) -> Result<()> {
+        let (url, BranchPoint { checkpoint, .. }) = (Store::open(&self.source.run)?.url(""), &self.source);
+        let is_step = |step: u64| !matches!(checkpoint, Choice::Step(given) if *given != step);
+        let is_this = |then: &Transfer| then.source == url && is_step(then.step);
+        require!(
+            transfer.is_some_and(|then| is_this(then) && (then.kept_statistics || !self.keeps_statistics)),
+            "{run} has already begun, and not with {}; give a new --run, or leave out --init to resume it",
+            self.flags().join(" ")
+        );
+        Ok(())
+    }
+}
+
+impl Donor {
+    fn units_like(&self, dataset: &Dataset) -> Option<&Units> {
+        let robot = dataset.robot();
+        self.units.iter().find(|Units { robot: own, .. }| {
+            (&own.state_names, &own.action_names, own.actions)
+                == (&robot.state_names, &robot.action_names, robot.actions)
+        })
+    }
+
+    /// The dataset with the statistics that the user asked for.
+    pub fn normalising(&self, dataset: Dataset) -> Result<Dataset> {
+        match (self.keeps_statistics, self.units_like(&dataset)) {
+            (false, _) => Ok(dataset),
+            (true, Some(units)) => Ok(dataset.with_quantiles(&units.statistics)?),
+            (true, None) => Err(Error::BadInput(format!(
+                "{} has other columns or another kind of action than the robot of {}, so its statistics cannot be \
+                 kept; leave out --statistics keep",
+                dataset.url(),
+                self.trained.url()
+            ))),
+        }
+    }
+
+    pub fn transfer(&self, config: &Config, mixture: &Mixture) -> Result<Transfer> {
+        let (source, then, now) = (self.trained.url(), self.trained.model(), &config.model);
+        let sizes = [
+            ("dim", then.dim, now.dim),
+            ("heads", then.heads, now.heads),
+            ("ffn", then.ffn, now.ffn),
+            ("force_dim", then.force_dim, now.force_dim),
+            ("force_heads", then.force_heads, now.force_heads),
+        ];
+        let compared = sizes.iter().take(if then.use_force && now.use_force { sizes.len() } else { 3 });
+        let others =
+            compared.filter(|(_, then, now)| then != now).map(|(key, then, _)| format!("model.{key} = {then}"));
+        let others = others.collect::<Vec<_>>().join(", ");
+        require!(others.is_empty(), "{source} is a model of another size; use the config that it had, with {others}");
+
+        // What reads another encoder's values has the right shape, but no use.
+        let (before, after) = (&self.units[0], mixture.datasets()[0].units());
+        let is_stale = |name: &str| {
+            (name.starts_with("coarse.obs_in.") && before.encoder != after.encoder)
+                || (name.starts_with("coarse.text_") && before.text_encoder != after.text_encoder)
+        };
+        let (theirs, ours) = (Fact::new(then), Fact::new(now.clone()));
+        let shapes: HashMap<_, _> = theirs.parameters().iter().map(|of| (&of.name, &of.shape)).collect();
+        let fits = |of: &&Parameter| shapes.get(&of.name) == Some(&&of.shape) && !is_stale(&of.name);
+        let names = |parameters: Vec<&Parameter>| parameters.into_iter().map(|of| of.name.clone()).collect::<Vec<_>>();
+        let (loaded, new) = ours.parameters().iter().partition(fits);
+        let (loaded, new, (step, digest)) = (names(loaded), names(new), self.trained.identity());
+        let is_unused = |of: &&Parameter| !loaded.contains(&of.name) && !new.contains(&of.name);
+        let unused = names(theirs.parameters().iter().filter(is_unused).collect());
+        if let Some(name) = new.iter().find(|name| config.optimizer.freezes(name)) {
+            return Err(Error::BadInput(format!(
+                "{name} is new, as {source} has none that fits, and would stay random; take it out of `optimizer.freeze`"
+            )));
+        }
+        let (weights_digest, kept_statistics) = (digest.into(), self.keeps_statistics);
+        Ok(Transfer { source, step, weights_digest, kept_statistics, loaded, new, unused })
+    }
+
+    /// Writes the weights with which the run begins into it.
+    pub fn give(&self, mixture: &Mixture, store: &Store, writer: &mut Writer) -> Result<()> {
+        let (config, transfer) = (writer.run().description.config.clone(), writer.run().description.init.clone());
+        let transfer = transfer.expect("a run with a donor records it");
+        let [theirs, ours] = [self.trained.model(), config.model.clone()].map(Fact::new);
+        transfer.lines(ours.parameters(), &config).iter().for_each(|line| tracing::info!("{line}"));
+        for dataset in mixture.datasets().iter().filter(|dataset| self.units_like(dataset).is_none()) {
+            tracing::info!("{} is of another robot, whose columns take the places of the first one's", dataset.url());
+        }
+        let names = theirs.parameters().iter().map(|parameter| &parameter.name);
+        let mut weights: HashMap<_, _> = names.zip(self.trained.weights(false)?).collect();
+        weights.retain(|name, _| transfer.loaded.contains(name));
+        save_first_weights(store, &Layout::new(ours.parameters(), config.collective.bucket_mb), |parameter| {
+            writer.tend()?;
+            Ok(weights.remove(&parameter.name).unwrap_or_else(|| initial_values(config.seed, parameter)))
+        })
+    }
+}
+
+impl Transfer {
+    fn lines(&self, parameters: &[Parameter], config: &Config) -> Vec<String> {
+        let own = Vec::from_iter(parameters.iter().map(|parameter| parameter.name.clone()));
+        let frozen = Vec::from_iter(own.iter().filter(|name| config.optimizer.freezes(name)).cloned());
+        let all = [&own[..], &self.unused].concat();
+        let lists = [("loaded", &self.loaded), ("new", &self.new), ("not used", &self.unused), ("frozen", &frozen)];
+        let lists = lists.map(|(what, names)| format!("tensors {what}: {}{}", names.len(), grouped(names, &all)));
+        [format!("fine-tuning from {self}")].into_iter().chain(lists).collect()
+    }
+}
+
+impl std::fmt::Display for Transfer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let statistics = if self.kept_statistics { "kept" } else { "recomputed" };
+        write!(f, "{}@{}, with the statistics {statistics}", self.source, self.step)
+    }
+}
+
+/// Each name as its shortest beginning that none of the others in `all` has.
+fn grouped(names: &[String], all: &[String]) -> String {
+    let others = Vec::from_iter(all.iter().filter(|name| !names.contains(name)));
+    let group = |name: &String| {
+        let mut beginnings = name.match_indices('.').map(|(at, _)| &name[..=at]);
+        let own = beginnings.find(|beginning| others.iter().all(|other| !other.starts_with(beginning)));
+        own.map_or(name.clone(), |beginning| format!("{beginning}*"))
+    };
+    let mut groups = Vec::from_iter(names.iter().map(group));
+    groups.dedup();
+    if groups.is_empty() { String::new() } else { format!(" ({})", groups.join(", ")) }
+}
