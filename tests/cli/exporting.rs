@@ -141,15 +141,7 @@ fn a_policy_is_served_only_with_the_encoders_that_it_was_trained_with() {
     lab.ok("data import arm --out data --encoder wan2.2:weights/wan --text-encoder umt5:weights/umt5");
     lab.train("run", "--steps 2 --set model.use_text=true");
     lab.ok("export run --out policy");
-    assert_eq!(
-        read_json(&lab, "policy/instructions.json"),
-        lab.json("data inspect data")["tasks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|task| task["task"].clone())
-            .collect::<Value>()
-    );
+    assert_eq!(read_json(&lab, "policy/instructions.json"), lab.json("data inspect data")["tasks"]);
     lab.run("serve policy --port 0").failed(2, &["latents of wan2.2-", "--encoder wan2.2:PATH"]);
     let line = "serve policy --port 0 --encoder wan2.2:weights/original --prompt Dance.";
     lab.run(line).failed(2, &["lacks the instruction \"Dance.\"", "--text-encoder"]);
