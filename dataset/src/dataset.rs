@@ -1,5 +1,6 @@
 //! An open dataset, and checked reads of its parts.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use bytes::Bytes;
 use half::slice::HalfFloatSliceExt;
 
 use crate::manifest::{self, File, Group, Manifest, Shard};
+use crate::nodes::samples::Nodes;
 use crate::shard::{Layout, Rows};
 use crate::store::runtime;
 use crate::text::{TokenIndex, Tokens};
@@ -90,6 +92,27 @@ impl Dataset {
         self.0.manifest.tasks()
     }
 
+    /// Whether it is for the planner and its controller.
+    pub fn has_nodes(&self) -> bool {
+        self.0.manifest.nodes
+    }
+
+    /// Those of the training episodes' subgoals.
+    pub fn phrases(&self) -> BTreeSet<String> {
+        let training = self.0.manifest.shards.iter().filter(|shard| !shard.held_out);
+        training.flat_map(|shard| &shard.phrases).cloned().collect()
+    }
+
+    /// All that [`Dataset::tokens`] knows: the tasks, and the phrases of subgoals.
+    pub fn texts(&self) -> Vec<String> {
+        self.0.manifest.texts()
+    }
+
+    /// The frames of its longest episode.
+    pub fn longest(&self) -> usize {
+        self.0.manifest.shards.iter().map(|shard| shard.frames).max().unwrap_or(0)
+    }
+
     pub fn statistics(&self) -> &Statistics {
         self.borrowed_statistics().unwrap_or(&self.0.manifest.statistics)
     }
@@ -106,9 +129,13 @@ impl Dataset {
         self.1.as_deref()
     }
 
-    /// `[tokens, width]` of one of [`Dataset::tasks`], if the instructions are encoded.
+    /// `[tokens, width]` of one of [`Dataset::texts`], if the instructions are encoded.
     pub fn tokens(&self, task: &str) -> Result<Vec<f32>> {
-        Ok(runtime()?.block_on(self.0.instructions.fetch(self, task))?.to_f32_vec())
+        Ok(runtime()?.block_on(self.fetch_tokens(task))?.to_f32_vec())
+    }
+
+    pub(crate) async fn fetch_tokens(&self, text: &str) -> Result<Tokens> {
+        self.0.instructions.fetch(self, text).await
     }
 
     /// Training samples in an epoch.
@@ -132,11 +159,18 @@ impl Dataset {
 
     /// Reads and decodes every group of a shard.
     pub(crate) fn read_shard(&self, shard: &Shard) -> Result<impl Iterator<Item = Result<Rows>>> {
+        Ok(shard.groups.iter().zip(self.read_groups(shard)?).map(|(group, bytes)| self.decode(shard, group, &bytes)))
+    }
+
+    pub(crate) fn read_nodes(&self, shard: &Shard) -> Result<Nodes> {
+        let bytes = self.read_groups(shard)?;
+        runtime()?.block_on(Nodes::of(self, shard, &shard.groups, &bytes))
+    }
+
+    fn read_groups(&self, shard: &Shard) -> Result<Vec<Bytes>> {
         let bytes = shard.file.read(self.store())?;
-        Ok(shard.groups.iter().map(move |group| {
-            let bytes = bytes.slice(group.range().start as usize..group.range().end as usize);
-            self.decode(shard, group, &bytes)
-        }))
+        let ranges = shard.groups.iter().map(Group::range);
+        Ok(ranges.map(|range| bytes.slice(range.start as usize..range.end as usize)).collect())
     }
 
     pub(crate) async fn fetch_group(&self, shard: &Shard, group: &Group) -> Result<Bytes> {
@@ -147,7 +181,7 @@ impl Dataset {
     pub(crate) async fn fetch_text(&self, shard: &Shard, group: &Group) -> Result<Vec<Tokens>> {
         let mut rows = Vec::new();
         for frame in group.anchors() {
-            rows.push(self.0.instructions.fetch(self, shard.task_at(frame)).await?);
+            rows.push(self.fetch_tokens(shard.task_at(frame)).await?);
         }
         Ok(rows)
     }
@@ -168,9 +202,11 @@ impl Dataset {
     }
 
     pub(crate) fn decode(&self, shard: &Shard, group: &Group, bytes: &Bytes) -> Result<Rows> {
-        self.0.layout.decode(shard.episode, group, bytes).map_err(|error| {
-            shard.file.damaged(self.store(), format!("has an unreadable row group at byte {} ({error})", group.offset))
-        })
+        self.0.layout.decode(shard.episode, group, bytes).map_err(|error| self.unreadable(shard, group, error))
+    }
+
+    pub(crate) fn unreadable(&self, shard: &Shard, group: &Group, cause: impl std::fmt::Display) -> Error {
+        shard.file.damaged(self.store(), format!("has an unreadable row group at byte {} ({cause})", group.offset))
     }
 }
 

@@ -1,13 +1,17 @@
 //! Held-out episodes, for evaluation.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::manifest::Shard;
+use crate::nodes::samples::Nodes;
+use crate::nodes::{Node, STRIDE};
 use crate::sample::Blocks;
 use crate::store::runtime;
-use crate::{Dataset, Error, HORIZON, Result, Robot, Sample};
+use crate::{Dataset, Error, HORIZON, LoaderConfig, Result, Robot, Sample};
 
-/// A held-out episode, in memory. It has a sample at every frame, whatever the dataset's stride.
+/// A held-out episode, in memory. It has a sample at every frame, whatever the dataset's stride, or at every node.
 pub struct HeldOutEpisode {
     dataset: Dataset,
     shard: usize,
@@ -15,6 +19,8 @@ pub struct HeldOutEpisode {
     groups: Vec<Blocks>,
     /// The group and the row that is anchored at each frame.
     anchors: Vec<(usize, usize)>,
+    /// In place of those two, in a dataset of nodes.
+    nodes: Option<Nodes>,
 }
 
 impl Dataset {
@@ -28,6 +34,20 @@ impl Dataset {
             .collect()
     }
 
+    /// The episodes and frames at which samples of that many blocks start, if they are to cover all that is held out.
+    pub fn held_out_starts(&self, blocks: usize) -> Vec<(u64, usize)> {
+        let starts = |shard: &Shard| -> Vec<usize> {
+            let acting = shard.groups.iter().filter(|group| group.samples > 0);
+            match (self.has_nodes(), blocks) {
+                (true, LoaderConfig::WHOLE_EPISODE) => vec![0],
+                (true, _) => acting.flat_map(|group| (group.frame..).step_by(STRIDE).take(group.rows)).collect(),
+                (false, _) => (0..shard.frames).step_by(blocks * HORIZON).collect(),
+            }
+        };
+        let held_out = self.manifest().shards.iter().filter(|shard| shard.held_out);
+        held_out.flat_map(|shard| starts(shard).into_iter().map(|frame| (shard.episode, frame))).collect()
+    }
+
     /// Reads one of [`Dataset::held_out`]. Its samples are padded to `width` columns.
     pub fn held_out_episode(&self, id: u64, width: usize) -> Result<HeldOutEpisode> {
         self.robot().check_fits(width)?;
@@ -35,6 +55,10 @@ impl Dataset {
         let Some(shard) = shards.iter().position(|shard| shard.held_out && shard.episode == id) else {
             return Err(Error::Invalid(format!("{} holds out episodes {:?}, not {id}", self.url(), self.held_out())));
         };
+        if self.has_nodes() {
+            let (dataset, nodes) = (self.clone(), Some(self.read_nodes(&shards[shard])?));
+            return Ok(HeldOutEpisode { dataset, shard, width, groups: Vec::new(), anchors: Vec::new(), nodes });
+        }
         let blocks = |(rows, group): (Result<_>, _)| {
             let text = self.text_encoding().map(|_| runtime()?.block_on(self.fetch_text(&shards[shard], group)));
             Ok(Blocks::of(self, rows?, text.transpose()?.unwrap_or_default()))
@@ -44,13 +68,22 @@ impl Dataset {
         for (index, group) in shards[shard].groups.iter().enumerate() {
             (0..group.samples as usize).for_each(|row| anchors[group.frame + row * HORIZON] = (index, row));
         }
-        Ok(HeldOutEpisode { dataset: self.clone(), shard, width, groups, anchors })
+        Ok(HeldOutEpisode { dataset: self.clone(), shard, width, groups, anchors, nodes: None })
     }
 }
 
 impl HeldOutEpisode {
     pub fn frames(&self) -> usize {
-        self.anchors.len()
+        self.shard().frames
+    }
+
+    pub fn id(&self) -> u64 {
+        self.shard().episode
+    }
+
+    /// Empty in a dataset of blocks.
+    pub fn nodes(&self) -> &[Arc<Node>] {
+        self.nodes.as_ref().map_or(&[], |nodes| &nodes.all)
     }
 
     pub fn robot(&self) -> &Robot {
@@ -67,7 +100,7 @@ impl HeldOutEpisode {
 
     /// The frames at which a sample starts.
     pub fn starts(&self) -> Vec<usize> {
-        (0..self.frames()).collect()
+        (0..self.frames()).step_by(self.shard().stride).collect()
     }
 
     /// The sample of one block anchored at `start`. Panics unless that is one of [`HeldOutEpisode::starts`].
@@ -77,12 +110,18 @@ impl HeldOutEpisode {
 
     /// As [`HeldOutEpisode::sample`], with that many blocks.
     pub fn sample_of(&self, blocks: usize, start: usize) -> Sample {
+        if let Some(nodes) = &self.nodes {
+            return nodes.sample(start / STRIDE, blocks);
+        }
         let (group, row) = self.anchors[start];
         self.groups[group].sample(row, blocks, self.width)
     }
 
     /// In physical units.
     pub fn state(&self, frame: usize) -> &[f32] {
+        if let Some(nodes) = &self.nodes {
+            return &nodes.all[frame / STRIDE].state;
+        }
         let (group, row) = self.anchors[frame];
         self.groups[group].physical_state(row)
     }

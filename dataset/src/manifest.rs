@@ -12,7 +12,9 @@ use crate::text::Text;
 use crate::{Error, HORIZON, Result, Robot, Statistics, Store};
 
 /// Raised whenever an older program would misread a dataset.
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
+/// Format 3 only adds datasets of nodes.
+const FORMAT_OF_BLOCKS: u32 = 2;
 const FOLDER: &str = "manifests";
 
 /// The fingerprint is the hash of this as compact JSON, so a field added later must not be written when it is unset.
@@ -34,6 +36,9 @@ pub(crate) struct Manifest {
     /// Each id from which episodes are of another recording, and its number. The first recording is 0.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub later_recordings: Vec<(u64, usize)>,
+    /// Whether a row is a node, and not a block.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nodes: bool,
 }
 
 /// What turned the tiled views into latents. Latents of different identities must never be mixed.
@@ -71,6 +76,9 @@ pub(crate) struct Shard {
     /// A hash of the recorded values, by which an append knows it again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
+    /// Of its nodes' subgoals.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub phrases: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -186,6 +194,12 @@ impl Manifest {
         self.shards.iter().flat_map(Shard::tasks).collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 
+    /// The tasks and the phrases, each once.
+    pub fn texts(&self) -> Vec<String> {
+        let texts = self.shards.iter().flat_map(|shard| shard.tasks().chain(&shard.phrases));
+        texts.collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
     pub fn fingerprint(&self) -> Result<String> {
         let mut hash = Sha256::new();
         serde_json::to_writer(&mut hash, self).map_err(unwritable)?;
@@ -194,7 +208,8 @@ impl Manifest {
 
     /// Returns the fingerprint, or `None` if another manifest got there first.
     pub fn commit(&self, store: &Store, version: u32) -> Result<Option<String>> {
-        let envelope = Envelope { format: FORMAT, fingerprint: self.fingerprint()?, dataset: self };
+        let format = if self.nodes { FORMAT } else { FORMAT_OF_BLOCKS };
+        let envelope = Envelope { format, fingerprint: self.fingerprint()?, dataset: self };
         let created = store.create(&key(version), serde_json::to_vec(&envelope).map_err(unwritable)?.into())?;
         Ok(created.then_some(envelope.fingerprint))
     }

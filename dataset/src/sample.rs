@@ -1,9 +1,12 @@
 //! From rows in physical units to what the model is fed.
 
+use std::sync::Arc;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::episode::Series;
+use crate::nodes::Node;
 use crate::shard::Rows;
 use crate::text::Tokens;
 use crate::{Dataset, HORIZON};
@@ -31,6 +34,10 @@ pub struct Sample {
     pub action_columns: usize,
     /// How many blocks are anchored inside the episode. The others are zeros.
     pub real_blocks: usize,
+    /// From a dataset of nodes: one, or a whole episode. There are then no latents, and the target has only actions.
+    pub nodes: Vec<Arc<Node>>,
+    /// `[tokens, token width]`: the phrase of the first node's subgoal.
+    pub phrase: Vec<f32>,
 }
 
 /// A row group as the model wants it. Up to four samples share a row, so it is transformed only once.
@@ -92,6 +99,8 @@ impl Blocks {
             state_columns: state_width,
             action_columns: self.action_width,
             real_blocks,
+            nodes: Vec::new(),
+            phrase: Vec::new(),
         }
     }
 }

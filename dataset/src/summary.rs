@@ -26,6 +26,9 @@ pub struct Summary {
     pub frames: u64,
     /// Training samples in an epoch.
     pub samples: u64,
+    /// Only in a dataset for the planner and its controller.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<usize>,
     pub row_groups: usize,
     pub bytes: u64,
     pub state_width: usize,
@@ -54,6 +57,7 @@ impl Dataset {
             held_out_ids: self.held_out(),
             frames: shards.iter().map(|shard| shard.frames as u64).sum(),
             samples: self.samples(),
+            nodes: manifest.nodes.then(|| shards.iter().flat_map(|shard| &shard.groups).map(|group| group.rows).sum()),
             row_groups: shards.iter().map(|shard| shard.groups.len()).sum(),
             bytes: shards.iter().flat_map(|shard| shard.files()).map(|file| file.size).sum(),
             state_width: robot.state_names.len(),
@@ -115,6 +119,7 @@ impl Summary {
         let touch = self.touch.map(|Touch { fingers, channels }| format!("{fingers} fingers × {channels} channels"));
         let [channels, height, width] = self.encoder.latent;
         let text = self.text_encoder.as_ref().map(|text| format!("{}, {} wide", text.identity, text.width));
+        let nodes = self.nodes.map_or(String::new(), |nodes| format!(" the controller, of {nodes} nodes"));
         vec![
             ("dataset", self.url.clone()),
             ("version", self.version.to_string()),
@@ -122,7 +127,7 @@ impl Summary {
             ("robot", self.robot.clone()),
             ("episodes", format!("{}, of which {} held out", self.episodes, self.held_out_episodes)),
             ("frames", format!("{} ({minutes:.1} min at {RATE_HZ} Hz)", self.frames)),
-            ("samples", format!("{} for training", self.samples)),
+            ("samples", format!("{} for training{nodes}", self.samples)),
             ("size", format!("{:.1} MB in {} row groups", self.bytes as f64 / 1e6, self.row_groups)),
             ("state", format!("{} columns", self.state_width)),
             ("actions", format!("{} columns, learnt {learnt}", self.action_width)),

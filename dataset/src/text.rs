@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::require;
 use crate::manifest::File;
+use crate::row_groups::halves;
 use crate::writer::{TEXT, Writer};
 use crate::{Dataset, Error, Result};
 
@@ -123,7 +124,7 @@ impl TokenIndex {
         };
         let file = &text.files[place.file].file;
         let bytes = dataset.fetch_part(file, "instruction", place.range.clone(), place.crc32).await?;
-        let tokens: Tokens = bytes.as_chunks().0.iter().map(|&pair| f16::from_le_bytes(pair)).collect();
+        let tokens: Tokens = halves(&bytes).collect();
         let mut cache = cache();
         if cache.values > CACHED_VALUES {
             *cache = Cache::default();

@@ -69,7 +69,8 @@ impl Writer {
             head_camera = Some(Film { file, frame_sizes: episode.head_camera.iter().map(Vec::len).collect() });
         }
         let (frames, Episode { id, task, later_tasks, origin, .. }) = (episode.frames(), episode);
-        Ok(Shard { episode: id, task, frames, stride, held_out, file, head_camera, groups, later_tasks, origin })
+        let phrases = Default::default();
+        Ok(Shard { episode: id, task, frames, stride, held_out, file, head_camera, groups, later_tasks, origin, phrases })
     }
 
     /// The name includes a hash, so that two writers at one URL cannot replace each other's files.
@@ -96,6 +97,7 @@ impl Writer {
             sketches: Some(self.put(SKETCHES, "columns", "bin", tally.to_bytes())?),
             text: None,
             later_recordings: Vec::new(),
+            nodes: false,
         })
     }
 

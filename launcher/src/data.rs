@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use lockstep_dataset::{Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, synth};
-use lockstep_trainer::{ConfigSource, frame_encoder, text_encoder};
+use lockstep_dataset::{Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, nodes, synth};
+use lockstep_trainer::{Config, ConfigSource, frame_encoder, node_features, text_encoder};
 
 use crate::cli::{DataCommand, Import, Split};
 use crate::console::{Console, print, print_as};
@@ -15,8 +15,9 @@ const PART_VARIABLES: [&str; 2] = ["SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX"
 
 pub fn run(command: DataCommand, console: &Console) -> Result<()> {
     match command {
-        DataCommand::Synth { out, episodes, seed, split: Split { holdout, stride } } => {
+        DataCommand::Synth { out, episodes, seed, split: Split { holdout, stride }, config } => {
             let options = SynthOptions { episodes, seed, holdout, stride };
+            let synth = if read(&config)?.is_some_and(|config| config.model.reads_nodes()) { nodes::synth } else { synth };
             print(console.over_episodes("writing", |progress| synth(&out, &options, progress))?.summary())
         }
         DataCommand::Import(arguments) => run_import(&arguments, console),
@@ -36,27 +37,41 @@ pub fn run(command: DataCommand, console: &Console) -> Result<()> {
     }
 }
 
+fn read(config: &Option<String>) -> Result<Option<Config>> {
+    Ok(config.as_ref().map(|name| ConfigSource::read(name, &[])?.resolve()).transpose()?)
+}
+
 fn run_import(arguments: &Import, console: &Console) -> Result<()> {
-    let (source, part) = (&arguments.source, part(arguments)?);
-    let options = options(arguments)?;
-    let Some(out) = arguments.out.as_ref().filter(|_| !arguments.dry_run) else {
-        return print(dry_run(source, &options)?);
+    let (source, part, config) = (&arguments.source, part(arguments)?, read(&arguments.config)?);
+    let (encoder, text) = (arguments.encoder.as_deref(), arguments.text_encoder.as_deref());
+    let out = arguments.out.as_ref().filter(|_| !arguments.dry_run);
+    let dataset = if config.as_ref().is_some_and(|config| config.model.reads_nodes()) {
+        let options = nodes::NodeOptions { import: options(arguments), held_out: arguments.holdout_ids.clone(), part };
+        let Some(out) = out else { return print(nodes::dry_run(source, &options)?) };
+        let features = || node_features(encoder, text);
+        console.over_episodes("importing", |progress| nodes::import(source, out, &options, features, progress))?
+    } else {
+        if !arguments.holdout_ids.is_empty() {
+            return Err(bad_input("--holdout-ids is for a planner's dataset; use --holdout N"));
+        }
+        let text = text.or(config.and_then(|config| config.model.text_dim()).map(|_| "precomputed"));
+        let (latents, instructions) = (encoder.map(frame_encoder).transpose()?, text.map(text_encoder).transpose()?);
+        let options = ImportOptions { latents, instructions, ..options(arguments) };
+        let Some(out) = out else { return print(dry_run(source, &options)?) };
+        console.over_episodes("importing", |progress| match part {
+            Some(part) => import_part(source, out, &options, part, progress),
+            None => import(source, out, &options, progress).map(Some),
+        })?
     };
-    let dataset = console.over_episodes("importing", |progress| match part {
-        Some(part) => import_part(source, out, &options, part, progress),
-        None => import(source, out, &options, progress).map(Some),
-    })?;
     match dataset {
         Some(dataset) => print(dataset.summary()),
-        None => print(format!("this part is done; the last one to finish completes {out}")),
+        None => print(format!("this part is done; the last one to finish completes {}", out.map_or("", String::as_str))),
     }
 }
 
-fn options(arguments: &Import) -> Result<ImportOptions> {
-    // Every config is FACT's, and all its sizes read the same dataset.
-    let config = arguments.config.as_ref().map(|name| ConfigSource::read(name, &[])?.resolve()).transpose()?;
-    let instructions = arguments.text_encoder.as_deref().or(config.filter(|c| c.model.use_text).map(|_| "precomputed"));
-    Ok(ImportOptions {
+/// Without the encoders.
+fn options(arguments: &Import) -> ImportOptions {
+    ImportOptions {
         holdout: arguments.split.holdout,
         stride: arguments.split.stride,
         skip_bad: arguments.skip_bad,
@@ -66,9 +81,8 @@ fn options(arguments: &Import) -> Result<ImportOptions> {
         action_columns: trimmed(&arguments.action_columns),
         touch_column: arguments.touch_column.clone(),
         actions: arguments.actions,
-        latents: arguments.encoder.as_deref().map(frame_encoder).transpose()?,
-        instructions: instructions.map(text_encoder).transpose()?,
-    })
+        ..ImportOptions::default()
+    }
 }
 
 /// People put a space after a comma.

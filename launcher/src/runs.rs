@@ -5,9 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_trainer::{ClosedLoop, Run, ScoreOptions, State, closed_loop, diff, replay, score_run, sync};
+use lockstep_trainer::{
+    ClosedLoop, Figures, Run, ScoreOptions, State, closed_loop, diff, draw_figures, encoder_folders, reads_nodes, replay,
+    roll_out, score_run, score_subgoal_model, sync,
+};
 
-use crate::cli::{Eval, RunCommand};
+use crate::cli::{self, Eval, RunCommand};
 use crate::console::{Console, print, print_as};
 use crate::exit::bad_input;
 use crate::logs;
@@ -29,6 +32,7 @@ pub fn run(command: RunCommand, console: &Console) -> Result<()> {
             print(sync(&Run::open(&run)?, &settings, follow)?)
         }
         RunCommand::Eval(arguments) => eval(arguments, console),
+        RunCommand::Figures(arguments) => figures(arguments, console),
         RunCommand::Replay { run, step, data, json } => {
             let run = Run::open(&run)?;
             let replay = console.over("steps", "replaying", |progress| replay(&run, step.get(), &data, progress))?;
@@ -41,14 +45,35 @@ pub fn run(command: RunCommand, console: &Console) -> Result<()> {
 }
 
 fn eval(arguments: Eval, console: &Console) -> Result<()> {
-    let Eval { run, weights, data, shuffle_touch, actions, scenes, seed, video, json, .. } = arguments;
+    let Eval { run, weights, data, shuffle_touch, actions, scenes, seed, video, json, controller, log, .. } = arguments;
+    let folders = || encoder_folders(None, arguments.text_encoder.as_deref());
     if arguments.closed_loop {
         let options = ClosedLoop { weights: weights.options(None, data), scenes, seed, video };
-        return print_as(json, &console.over("scenes", "playing", |progress| closed_loop(&run, &options, progress))?);
+        let Some(controller) = controller else {
+            return print_as(json, &console.over("scenes", "playing", |progress| closed_loop(&run, &options, progress))?);
+        };
+        let (pair, folders) = ([run.as_str(), &controller], folders()?);
+        return print_as(json, &console.over("scenes", "playing", |progress| roll_out(pair, &options, &folders, log, progress))?);
+    }
+    if reads_nodes(&run)? {
+        if shuffle_touch || actions.is_some() {
+            return Err(bad_input("--shuffle-touch and --actions are for FACT; leave them out"));
+        }
+        let (options, folders) = (weights.options(None, data), folders()?);
+        let findings = console.over_episodes("scoring", |progress| score_subgoal_model(&run, &options, &folders, progress));
+        return print_as(json, &findings?);
     }
     let (checkpoint, raw_weights) = (weights.step, weights.raw_weights);
     let (run, options) = (Run::open(&run)?, ScoreOptions { checkpoint, data, shuffle_touch, raw_weights, actions });
     print_as(json, &console.over_episodes("scoring", |progress| score_run(&run, &options, progress))?)
+}
+
+fn figures(arguments: cli::Figures, console: &Console) -> Result<()> {
+    let cli::Figures { planner, controller, results, rollouts, out, data, episodes, weights, text_encoder } = arguments;
+    let (weights, folders) = (weights.options(None, data), encoder_folders(None, text_encoder.as_deref())?);
+    let figures = Figures { planner, controller, weights, folders, episodes, results, rollouts, out };
+    let files = console.over_episodes("drawing", |progress| draw_figures(&figures, progress))?;
+    files.iter().try_for_each(|file| print(file.display()))
 }
 
 fn watch(run: &str, json: bool) -> Result<()> {

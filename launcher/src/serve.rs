@@ -1,12 +1,14 @@
 //! `lockstep serve`.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 use lockstep_dataset::{Instructions, Latents};
+use lockstep_serving::subgoals::{Agent, Loaded};
 use lockstep_serving::{Options, Policy, Server, Settings};
-use lockstep_trainer::{Hardware, frame_encoder, text_encoder};
+use lockstep_trainer::{Hardware, encoder_folders, frame_encoder, text_encoder};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::cli::Serve;
@@ -20,25 +22,35 @@ pub fn run(arguments: Serve) -> Result<()> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, DONE.into(), Arc::new(AtomicBool::new(true)))?;
     }
+    // RoboMME's first request has a whole demonstration.
+    let (port, megabytes) = if arguments.controller.is_some() { (8001, 1024) } else { (8000, 32) };
     let server = Server::bind(Settings {
         token: token(&arguments)?,
         host: arguments.host.clone(),
-        port: arguments.port,
+        port: arguments.port.unwrap_or(port),
         max_connections: arguments.max_connections.into(),
-        max_message_bytes: usize::from(arguments.max_message_mib) << 20,
+        max_message_bytes: usize::from(arguments.max_message_mib.unwrap_or(megabytes)) << 20,
         keys: arguments.key.clone(),
         prompt: arguments.prompt.clone(),
         without_touch: arguments.no_touch,
     })?;
+    if let Some(controller) = &arguments.controller {
+        let folders = encoder_folders(arguments.encoder.as_deref(), arguments.text_encoder.as_deref())?;
+        let (planner, controller) = (Loaded::open(&arguments.export, folders.gpu)?, Loaded::open(controller, folders.gpu)?);
+        server.run_agent(&Agent::new(planner, controller, &folders, arguments.log)?, announce);
+        return Ok(());
+    }
     let options = options(&arguments)?;
     let place = if options.gpu.is_some() { "a GPU" } else { "the CPUs" };
     let policy = Policy::load(&arguments.export, options)?;
     let (source, robot) = (&policy.about().source, &policy.robot().name);
     tracing::info!("step {} of {:?}, for {robot:?}, gives its recorded outputs on {place}", source.step, source.run);
-    Ok(server.run(&policy, |address| {
-        tracing::info!("listening at ws://{address}");
-        print(format!("ws://{address}")).ok();
-    })?)
+    Ok(server.run(&policy, announce)?)
+}
+
+fn announce(address: SocketAddr) {
+    tracing::info!("listening at ws://{address}");
+    print(format!("ws://{address}")).ok();
 }
 
 fn token(arguments: &Serve) -> Result<Option<String>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, Device, Tensor};
 
-use crate::kernels::{Heads, Modulation, Pattern, Runs};
+use crate::kernels::{Heads, Mixing, Modulation, Pattern, Runs};
 use crate::ops::{self, rows};
 use crate::parameters::{Init, Param, Scope};
 use crate::{Weights, tensor, widen};
@@ -153,5 +153,38 @@ impl Attention {
     pub fn forward(&self, w: &Weights, own: Tensor<2>, memory: Option<Tensor<2>>, pattern: &Arc<Pattern>) -> Tensor<2> {
         let heads = Heads { own, memory, gains: self.gains.map(|gain| w.get(gain)), pattern: pattern.clone() };
         self.out.unwidened(w, ops::attention(heads))
+    }
+}
+
+/// Attention's four projections, around a [`Mixing`].
+pub struct Reading {
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    out: Linear,
+}
+
+impl Reading {
+    /// From tokens of width `dim` to others of width `read`.
+    pub fn new(scope: Scope, dim: usize, read: usize) -> Self {
+        Self::with(scope, [dim, read, dim], |scope| Linear::new(scope, dim, dim))
+    }
+
+    /// The widths are those of the tokens that ask, of those that are read, and of all heads together.
+    pub fn with(mut scope: Scope, [dim, read, inner]: [usize; 3], out: impl FnOnce(Scope) -> Linear) -> Self {
+        Self {
+            query: Linear::new(scope.child("q"), dim, inner),
+            key: Linear::new(scope.child("k"), read, inner),
+            value: Linear::new(scope.child("v"), read, inner),
+            out: out(scope.child("out")),
+        }
+    }
+
+    pub fn keys_and_values(&self, w: &Weights, read: Tensor<2>) -> [Tensor<2>; 2] {
+        [self.key.forward(w, read.clone()), self.value.forward(w, read)]
+    }
+
+    pub fn forward(&self, w: &Weights, x: Tensor<2>, [keys, values]: [Tensor<2>; 2], mixing: &Mixing) -> Tensor<2> {
+        self.out.forward(w, mixing.of(self.query.forward(w, x), keys, values))
     }
 }

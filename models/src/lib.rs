@@ -11,19 +11,26 @@
 //! assert_eq!(model.parameters().iter().map(|p| p.elements()).sum::<usize>(), 208_641_216);
 //! ```
 
+pub mod controller;
 pub mod encoders;
 pub mod fact;
 mod kernels;
 mod layers;
+pub mod mlp;
+mod model;
 mod ops;
 pub mod optimizer;
 mod parameters;
+pub mod planner;
 mod rule;
+#[cfg(test)]
+mod testing;
 mod weights;
 
 #[cfg(feature = "cuda")]
 pub use kernels::gpu::cuda;
 pub use kernels::{Blank, peak_flops as cpu_peak_flops};
+pub use model::Model;
 pub use parameters::{Init, Parameter};
 pub use weights::{GradientSink, Weights};
 
@@ -41,6 +48,12 @@ pub struct Stage {
 /// An f32 tensor of row-major `values`.
 pub fn tensor<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+/// The same, of one dimension.
+pub fn flat(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    let length = values.len();
+    tensor(values, [length], device)
 }
 
 /// A tensor's values in row-major order. On a GPU this waits for them.

@@ -6,7 +6,7 @@
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::cast;
-use crate::kernels::{Form, Heads, Kernels, Modulation};
+use crate::kernels::{Form, Heads, Kernels, Modulation, Runs};
 use crate::rule::{Input, with_gradient};
 
 /// The value of `x`, through which no gradient flows.
@@ -145,4 +145,29 @@ impl Choice {
         let row = Tensor::<1, Int>::arange(0..rows as i64, &self.index.device()).reshape([rows, 1]);
         row.expand([rows, places]).equal(self.index.clone().reshape([1, places]).expand([rows, places])).float()
     }
+}
+
+/// A flat tensor as rows of this width.
+pub fn in_rows(x: Tensor<1>, width: usize) -> Tensor<2> {
+    let [elements] = x.dims();
+    x.reshape([elements / width, width])
+}
+
+/// LayerNorm without a gain or a bias.
+pub fn standardised(x: Tensor<2>) -> Tensor<2> {
+    let [rows, width] = x.dims();
+    let table = crate::tensor([vec![0.0; width], vec![1.0; width]].concat(), [1, 2 * width], &constant(&x).device());
+    norm(x, Modulation { table, part: 0, runs: Runs::uniform(rows) }, DType::F32)
+}
+
+/// Applies `change` to each run of consecutive rows of `x` and the row of `each` that belongs to that run.
+pub fn by_run(x: Tensor<2>, each: Tensor<2>, change: impl FnOnce(Tensor<3>, Tensor<3>) -> Tensor<3>) -> Tensor<2> {
+    let ([rows, width], [runs, _]) = (x.dims(), each.dims());
+    change(x.reshape([runs, rows / runs, width]), each.unsqueeze_dim(1)).reshape([rows, width])
+}
+
+/// For each of `runs`, its rows of each part, one part after another.
+pub fn joined<const N: usize>(parts: [Tensor<2>; N], runs: usize) -> Tensor<2> {
+    let by_run = |part: Tensor<2>| part.clone().reshape([runs, part.dims()[0] / runs, part.dims()[1]]);
+    rows(Tensor::cat(parts.map(by_run).into(), 1))
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::cast;
+use crate::ops::constant;
 use crate::parameters::{Param, Parameter};
 use crate::rule::{Input, with_gradient};
 
@@ -37,6 +38,14 @@ impl Weights {
 
     pub fn device(&self) -> Device {
         self.values[0].device()
+    }
+
+    /// `losses` gives `[samples, terms]`. Sends `sink` the gradient of `scale` times the sum of the first terms.
+    pub fn backward(&self, scale: f64, sink: &GradientSink, losses: impl FnOnce(&Weights) -> Tensor<2>) -> Tensor<2> {
+        let losses = losses(&self.tracked(sink));
+        let terms = constant(&losses);
+        (losses.narrow(1, 0, 1).sum_dim(0) * scale).backward();
+        terms
     }
 
     /// The same values as leaves of a new graph, good for one backward pass.

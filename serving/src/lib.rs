@@ -10,6 +10,7 @@ mod network;
 mod observation;
 mod policy;
 mod server;
+pub mod subgoals;
 
 pub use encoders::{open_frame_encoder, open_text_encoder};
 pub use export::{About, Export, MAX_INSTRUCTIONS, Source};

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Device, Tensor};
 use lockstep_dataset::{HORIZON, Random};
 use lockstep_models::fact::{Fact, FactConfig, Observation, Plan, Text};
-use lockstep_models::{Weights, tensor, values};
+use lockstep_models::{Parameter, Stage, Weights, flat, tensor, values};
 
 use crate::{Error, Result};
 
@@ -44,17 +44,27 @@ pub(crate) fn device(gpu: Option<usize>) -> Result<Device> {
     }
 }
 
+/// In f32. On a GPU, the fused operations are first checked at the sizes of `stages`.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(crate) fn weights_on(
+    parameters: &[Parameter],
+    values: Vec<Vec<f32>>,
+    stages: &[Stage],
+    gpu: Option<usize>,
+) -> Result<Weights> {
+    let device = device(gpu)?;
+    #[cfg(feature = "cuda")]
+    if gpu.is_some() {
+        lockstep_models::cuda::start(&device, stages, false).iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+    Ok(Weights::new(parameters, values.into_iter().map(|values| flat(values, &device)).collect(), DType::F32))
+}
+
 impl Network {
     /// `weights` has each parameter's values, in the model's order.
     pub fn new(config: &FactConfig, weights: Vec<Vec<f32>>, gpu: Option<usize>) -> Result<Network> {
-        let (model, device) = (Fact::new(config.clone()), device(gpu)?);
-        #[cfg(feature = "cuda")]
-        if gpu.is_some() {
-            let warnings = lockstep_models::cuda::start(&device, &model.stages(DType::F32), false);
-            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        }
-        let flat = model.parameters().iter().zip(weights).map(|(of, values)| tensor(values, [of.elements()], &device));
-        Ok(Network { weights: Weights::new(model.parameters(), flat.collect(), DType::F32), model })
+        let model = Fact::new(config.clone());
+        Ok(Network { weights: weights_on(model.parameters(), weights, &model.stages(DType::F32), gpu)?, model })
     }
 
     /// With a `window` of touch, the force stage finishes the flow. Without one the coarse stage does.

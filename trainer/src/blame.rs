@@ -44,7 +44,7 @@ pub fn contribution(family: &dyn Family, replica: &Replica, weights: &Weights, b
     let filled = buckets.clone();
     let keep = move |bucket| filled.lock().expect("a panic ends the rank").push(bucket);
     let mut packer = Packer::new(&replica.layout, &replica.device);
-    let losses = packer.during(true, keep, |sink| family.backward_alone(weights, batch, sink));
+    let losses = packer.during(true, keep, |sink| family.backward_whole(weights, family.inputs(batch), sink).losses);
     let buckets = std::mem::take(&mut *buckets.lock().expect("a panic ends the rank"));
     let suspect = Suspect {
         dataset: sample.dataset + 1,

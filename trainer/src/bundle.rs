@@ -1,34 +1,64 @@
 //! A micro-batch's tensors as one flat list of values, which reaches a GPU in one copy.
 
-use burn::tensor::Tensor;
+use std::collections::VecDeque;
+
+use burn::tensor::{Device, Tensor};
+use lockstep_models::flat;
 
 /// In values. Where both ends of a part are multiples of this, a GPU reads it in place.
 const ALIGNMENT: usize = 128;
 
-#[derive(Default)]
-pub struct Bundle(pub Vec<f32>);
-
-impl Bundle {
-    /// One tensor, from its consecutive pieces.
-    pub fn add(&mut self, pieces: impl IntoIterator<Item: AsRef<[f32]>>) {
-        pieces.into_iter().for_each(|piece| self.0.extend_from_slice(piece.as_ref()));
-        self.0.resize(self.0.len().next_multiple_of(ALIGNMENT), 0.0);
-    }
+#[derive(Clone, Default)]
+pub struct Bundle {
+    values: Vec<f32>,
+    lengths: VecDeque<usize>,
 }
 
+/// A bundle on a device. Its parts come out in the order in which they went in.
+#[derive(Clone)]
 pub struct Unbundler {
-    bundle: Tensor<1>,
+    pub all: Tensor<1>,
+    lengths: VecDeque<usize>,
     taken: usize,
 }
 
+impl Bundle {
+    pub fn of(parts: impl IntoIterator<Item = Vec<f32>>) -> Bundle {
+        let mut bundle = Bundle::default();
+        parts.into_iter().for_each(|part| bundle.add([part]));
+        bundle
+    }
+
+    /// One part, from its consecutive pieces.
+    pub fn add(&mut self, pieces: impl IntoIterator<Item: AsRef<[f32]>>) {
+        let start = self.values.len();
+        pieces.into_iter().for_each(|piece| self.values.extend_from_slice(piece.as_ref()));
+        self.lengths.push_back(self.values.len() - start);
+        self.values.resize(self.values.len().next_multiple_of(ALIGNMENT), 0.0);
+    }
+
+    pub fn upload(self, device: &Device) -> Unbundler {
+        Unbundler { all: flat(self.values, device), lengths: self.lengths, taken: 0 }
+    }
+}
+
 impl Unbundler {
-    pub fn new(bundle: &Tensor<1>) -> Self {
-        Self { bundle: bundle.clone(), taken: 0 }
+    /// The length of the next part, if there is one.
+    pub fn peek(&self) -> Option<usize> {
+        self.lengths.front().copied()
+    }
+
+    pub fn part(&mut self) -> Tensor<1> {
+        let (first, length) = (self.taken, self.lengths.pop_front().expect("a family takes out what it has put in"));
+        self.taken += length.next_multiple_of(ALIGNMENT);
+        self.all.clone().narrow(0, first, length)
+    }
+
+    pub fn parts<const N: usize>(&mut self) -> [Tensor<1>; N] {
+        std::array::from_fn(|_| self.part())
     }
 
     pub fn take<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        let (first, length) = (self.taken, shape.iter().product::<usize>());
-        self.taken += length.next_multiple_of(ALIGNMENT);
-        self.bundle.clone().narrow(0, first, length).reshape(shape)
+        self.part().reshape(shape)
     }
 }

@@ -1,8 +1,11 @@
 //! The frozen encoders that the user names: on a GPU if this build sees one, else on the CPUs.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use lockstep_dataset::nodes::{Features, Pixels, Words};
 use lockstep_dataset::{Instructions, Latents};
+use lockstep_serving::subgoals::{Folders, open_dino, open_t5};
 use lockstep_serving::{open_frame_encoder, open_text_encoder};
 
 use crate::{Error, Hardware, Result};
@@ -29,6 +32,34 @@ pub fn text_encoder(choice: &str) -> Result<Instructions> {
         }
         _ => Err(Error::BadInput(format!("--text-encoder {choice} is not known; use umt5:PATH, precomputed or none"))),
     }
+}
+
+/// From the values of `--encoder` and `--text-encoder`, for a dataset of nodes.
+pub fn node_features(vision: Option<&str>, text: Option<&str>) -> lockstep_dataset::Result<Features> {
+    let invalid = |error: Error| lockstep_dataset::Error::Invalid(error.to_string());
+    if let Some(url) = vision.and_then(|choice| choice.strip_prefix("precomputed:")) {
+        lockstep_dataset::require!(text.is_none(), "precomputed features bring their own text; leave out --text-encoder");
+        return Ok(Features::Precomputed(expand_home(url).to_string_lossy().into()));
+    }
+    let folders = encoder_folders(vision, text).map_err(invalid)?;
+    let patches = if vision == Some("pixels") { Arc::new(Pixels) } else { open_dino(folders.vision.as_deref(), folders.gpu)? };
+    let text = if text == Some("words") { Arc::new(Words::default()) } else { open_t5(folders.text.as_deref(), folders.gpu)? };
+    Ok(Features::Encoded(patches, text))
+}
+
+/// From the same flags, where a trained planner or controller already says which kinds of encoder it needs.
+pub fn encoder_folders(vision: Option<&str>, text: Option<&str>) -> Result<Folders> {
+    let folder = |choice: Option<&str>, [kind, weightless]: [&str; 2], flag: &str| match choice {
+        Some(choice) if choice != kind && choice != weightless => {
+            let path = choice.split_once(':').filter(|&(given, path)| given == kind && !path.is_empty());
+            let or = if kind == "dinov2" { ", precomputed:FOLDER" } else { "" };
+            let unknown = || Error::BadInput(format!("{flag} {choice} is not for nodes; use {kind}, {kind}:PATH{or} or {weightless}"));
+            Ok(Some(expand_home(path.ok_or_else(unknown)?.1)))
+        }
+        _ => Result::Ok(None),
+    };
+    let (vision, text) = (folder(vision, ["dinov2", "pixels"], "--encoder")?, folder(text, ["t5", "words"], "--text-encoder")?);
+    Ok(Folders { vision, text, gpu: Hardware::first_gpu()? })
 }
 
 /// A shell leaves `~` alone after a colon.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use lockstep_dataset::Store;
+use lockstep_models::Model;
 use lockstep_serving::{About, Export, MAX_INSTRUCTIONS, Source};
 
 use crate::error::require;
@@ -41,14 +42,29 @@ pub fn export(run: &str, options: &ExportOptions, out: &str) -> Result<String> {
 
 impl Trained {
     /// For the dataset at that place.
-    pub(crate) fn to_export(&self, options: &ExportOptions, place: usize) -> Result<Export> {
-        let (mut units, model) = (self.units(&options.data)?, self.model());
+    pub(crate) fn to_export(&self, options: &ExportOptions, place: usize) -> Result<Export<Model>> {
+        let mut export = self.without_instructions(options, place)?;
+        if let (Trained::Checkpoint(..), Some(_)) = (self, export.about.model.text_dim()) {
+            export.instructions = instructions(&self.datasets()[place], &options.data)?;
+        }
+        Ok(export)
+    }
+
+    /// An export has none.
+    pub(crate) fn datasets(&self) -> Vec<DatasetIdentity> {
+        match self {
+            Trained::Checkpoint(run, checkpoint) => run.description.course_at(checkpoint.step()).datasets,
+            Trained::Export(..) => Vec::new(),
+        }
+    }
+
+    /// It opens no dataset, but an export keeps the instructions that it has.
+    pub(crate) fn without_instructions(&self, options: &ExportOptions, place: usize) -> Result<Export<Model>> {
         let (run, checkpoint) = match self {
             Trained::Checkpoint(run, checkpoint) => (run, checkpoint),
             Trained::Export(store, _) => return Ok(Export::read(store)?),
         };
-        let datasets = run.description.course_at(checkpoint.step()).datasets;
-        let url = run.url();
+        let (mut units, datasets, url) = (self.units(&options.data)?, self.datasets(), run.url());
         require!(datasets.len() == units.len(), "{url} had other datasets at that step; give a later --step");
         let source = Source {
             run: run.name(),
@@ -58,10 +74,8 @@ impl Trained {
             dataset_fingerprint: datasets[place].fingerprint.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
         };
-        let instructions =
-            if model.use_text { instructions(&datasets[place], &options.data)? } else { BTreeMap::new() };
-        let about = About { model, units: units.swap_remove(place), source };
-        Ok(Export { about, weights: self.weights(options.raw_weights)?, instructions })
+        let about = About { model: self.model(), units: units.swap_remove(place), source };
+        Ok(Export { about, weights: self.weights(options.raw_weights)?, instructions: BTreeMap::new() })
     }
 }
 
@@ -75,7 +89,7 @@ fn instructions(identity: &DatasetIdentity, elsewhere: &[String]) -> Result<BTre
         }
         found => found?,
     };
-    let tasks = dataset.tasks();
+    let tasks = dataset.texts();
     if tasks.len() > MAX_INSTRUCTIONS {
         tracing::warn!(
             "the export has the first {MAX_INSTRUCTIONS} of {} instructions; for others {needs}",

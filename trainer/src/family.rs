@@ -1,50 +1,130 @@
-//! All that the step loop knows of a model.
+//! All that the step loop knows of a model, and the one place that lists the families.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor};
-use lockstep_dataset::{HeldOutEpisode, LoaderConfig, Random, Sample};
-use lockstep_models::{GradientSink, Init, Parameter, Stage, Weights};
+use lockstep_dataset::{HeldOutEpisode, LoaderConfig, Mixture, Random, Sample};
+use lockstep_models::{GradientSink, Init, Model, Parameter, Stage, Weights};
 
-use crate::video::Clip;
-use crate::{Metrics, Replica, Report};
+use crate::bundle::{Bundle, Unbundler};
+use crate::error::require;
+use crate::fact::{self, FactFamily};
+use crate::mlp::{self, MlpFamily};
+use crate::subgoals::{ControllerFamily, PlannerFamily, controller, planner};
+use crate::{Config, Metrics, Replica, Report, Result};
 
+pub fn family_of(config: &Config) -> Arc<dyn Family> {
+    match &config.model {
+        Model::Fact(model) => Arc::new(FactFamily::new(config, model)),
+        Model::Planner(model) => Arc::new(PlannerFamily::new(config, model)),
+        Model::Controller(model) => Arc::new(ControllerFamily::new(config, model)),
+        Model::Mlp(model) => Arc::new(MlpFamily::new(config, model)),
+    }
+}
+
+/// A family's defaults, with the keys that follow from the datasets.
+pub fn implied_by(defaults: Model, mixture: &Mixture) -> Result<Model> {
+    let (dataset, family) = (&mixture.datasets()[0], defaults.family());
+    let cure = if defaults.reads_nodes() { "with --for planner16" } else { "without --for" };
+    require!(
+        dataset.has_nodes() == defaults.reads_nodes(),
+        "the dataset {} is not for the family {family}; import or generate it {cure}",
+        dataset.url()
+    );
+    Ok(match defaults {
+        Model::Fact(_) => Model::Fact(fact::implied_by(mixture)),
+        Model::Planner(_) => Model::Planner(planner::implied_by(mixture)),
+        Model::Controller(_) => Model::Controller(controller::implied_by(mixture)),
+        Model::Mlp(_) => Model::Mlp(mlp::implied_by(mixture)),
+    })
+}
+
+/// A family must have the first seven methods.
 pub trait Family: Send + Sync {
+    fn config(&self) -> &Config;
+
     fn parameters(&self) -> &[Parameter];
 
-    /// Parameters that learn at a rate of their own.
-    fn groups(&self) -> Vec<Group>;
+    /// Refuses datasets that the config does not suit.
+    fn check_fits(&self, mixture: &Mixture) -> Result<()>;
 
-    /// The metric keys of the columns of [`Report::losses`], without their `train/` or `eval/`. The first is `loss`.
+    fn sampling(&self) -> Sampling;
+
+    /// The metric keys of the columns of the losses, without their `train/` or `eval/`. The first is `loss`.
     fn loss_keys(&self) -> Vec<String>;
 
-    /// What it needs the loader to give for these slots, from this step on, which counts from 0.
-    fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig;
+    /// All that a micro-batch's passes read but the weights, its noise included.
+    fn inputs(&self, batch: MicroBatch) -> Bundle;
 
-    /// The parts of the model that have a backward pass of their own, in the order in which they run.
-    fn stages(&self, compute: DType) -> Vec<Stage>;
-
-    fn flops_per_sample(&self) -> f64;
-
-    /// All that a micro-batch's passes read but the weights, its noise included. The length is always the same.
-    fn inputs(&self, batch: MicroBatch) -> Vec<f32>;
+    /// `[samples, terms]`. A pass may be recorded and replayed, so nothing in it may depend on a tensor's values.
+    fn losses(&self, weights: &Weights, inputs: Unbundler) -> Tensor<2>;
 
     /// Sends `sink` one stage's part of this micro-batch's share of the gradient of the global batch's mean loss. The
-    /// stages' reports add up. It may be recorded and replayed, so nothing that it does may depend on a tensor's values.
-    fn backward(&self, stage: usize, weights: &Weights, inputs: &Tensor<1>, sink: &GradientSink) -> Report;
+    /// stages' reports add up.
+    fn backward(&self, _stage: usize, weights: &Weights, inputs: Unbundler, sink: &GradientSink) -> Report {
+        let losses = weights.backward(self.config().batch.share(), sink, |weights| self.losses(weights, inputs));
+        Report { losses, counts: None }
+    }
 
-    /// As all stages of [`Family::backward`] together, for a batch of any size. Returns [`Report::losses`].
-    fn backward_alone(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Tensor<2>;
+    /// The parts of the model that have a backward pass of their own, in the order in which they run. A GPU's fused
+    /// operations are checked at their sizes.
+    fn stages(&self, compute: DType) -> Vec<Stage> {
+        vec![Stage { dim: 256, heads: 4, dtype: compute }]
+    }
 
-    /// The same losses, without a backward pass.
-    fn losses(&self, weights: &Weights, batch: MicroBatch) -> Tensor<2>;
+    /// Whether all micro-batches' inputs have the same lengths, so that a pass can be recorded.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    fn has_fixed_shapes(&self) -> bool {
+        true
+    }
+
+    /// Parameters that learn at a rate of their own.
+    fn groups(&self) -> Vec<Group> {
+        Vec::new()
+    }
+
+    fn flops_per_sample(&self) -> Option<f64> {
+        None
+    }
+
+    /// An estimate of what one sample's pass keeps at most, in bytes.
+    fn activation_bytes(&self, _mixture: &Mixture) -> usize {
+        0
+    }
 
     /// Runs on every rank after each update. `counts` has the sums of [`Report::counts`] since this last cleared it.
-    fn maintain(&self, step: u64, counts: &mut [u64], replica: &mut Replica);
+    fn maintain(&self, _step: u64, _counts: &mut [u64], _replica: &mut Replica) {}
 
-    /// A quick look at one episode. The clip has no camera frames yet: they begin at the frame that is returned.
-    fn evaluate(&self, weights: &Weights, episode: &HeldOutEpisode) -> (Metrics, Clip, usize);
+    /// A quick look at one episode.
+    fn evaluate(&self, _step: u64, _weights: &Weights, _episode: &Arc<HeldOutEpisode>) -> (Metrics, Option<Film>) {
+        (Metrics::new(), None)
+    }
 }
+
+impl dyn Family + '_ {
+    /// What the loader is to give for these slots, from this step on, which counts from 0.
+    pub fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig {
+        let (Config { seed, batch, .. }, Sampling { blocks, width, text }) = (self.config(), self.sampling());
+        LoaderConfig { seed: *seed, global_batch: batch.global, slots, first_step, blocks, width, text }
+    }
+
+    /// [`Family::backward`] of all stages.
+    pub fn backward_whole(&self, weights: &Weights, inputs: Bundle, sink: &GradientSink) -> Report {
+        let (inputs, stages) = (inputs.upload(&weights.device()), self.stages(self.config().precision.compute_type()));
+        Report::sum((0..stages.len()).map(|stage| self.backward(stage, weights, inputs.clone(), sink)))
+    }
+}
+
+/// As in [`LoaderConfig`].
+pub struct Sampling {
+    pub blocks: usize,
+    pub width: usize,
+    pub text: bool,
+}
+
+/// Makes an MP4, on a thread of its own.
+pub type Film = Box<dyn FnOnce() -> std::result::Result<Vec<u8>, Box<dyn std::error::Error>> + Send>;
 
 /// The parameters whose names begin with `name` and a dot.
 pub struct Group {
@@ -54,9 +134,15 @@ pub struct Group {
 
 pub struct MicroBatch<'a> {
     pub samples: &'a [Sample],
+    /// Counted from 1. Validation is step 0.
     pub step: u64,
     /// The first sample's place in the global batch.
     pub first_slot: usize,
+}
+
+/// From the terms of a loss, of which the first is their total.
+pub fn loss_keys(terms: &[&str]) -> Vec<String> {
+    std::iter::once("loss".into()).chain(terms[1..].iter().map(|term| format!("loss_{term}"))).collect()
 }
 
 pub fn lr_ratio(groups: &[Group], parameter: &Parameter) -> f64 {

@@ -6,11 +6,12 @@ use std::sync::mpsc::{self, Receiver};
 
 use lockstep_dataset::{Loader, Sample};
 
+use crate::bundle::Bundle;
 use crate::family::{Family, MicroBatch};
 use crate::{Error, Result};
 
 /// What [`Family::inputs`] gives, for each of a rank's micro-batches.
-pub type Inputs = Vec<Vec<f32>>;
+pub type Inputs = Vec<Bundle>;
 
 pub struct Feeder(Receiver<Result<(Inputs, Vec<Sample>)>>);
 

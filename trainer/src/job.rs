@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, Share};
-use crate::fact::parameter_count;
 use crate::run::DatasetIdentity;
 use crate::{Config, Error, Hardware, Result};
 
@@ -62,9 +61,9 @@ impl Job {
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (Job { config, nodes, data, run, .. }, ranks) = (self, self.ranks());
-        let parameters = parameter_count(config);
+        let parameters = config.model.parameter_count();
         let spread = if nodes.len() > 1 { format!(" on {} nodes", nodes.len()) } else { String::new() };
-        let touch = if config.model.use_force { "" } else { " (no force stage)" };
+        let touch = if config.fact().is_ok_and(|fact| !fact.use_force) { " (no force stage)" } else { "" };
         let place = if self.hardware.gpus > 0 { "CUDA" } else { "CPU" };
         let (millions, batch, plural) =
             (parameters as f64 / 1e6, config.batch.global, if ranks > 1 { "s" } else { "" });

@@ -25,8 +25,10 @@ mod export;
 mod fact;
 mod family;
 mod feeder;
+mod figures;
 mod hardware;
 mod job;
+mod mlp;
 mod passes;
 mod replay;
 mod replica;
@@ -35,6 +37,7 @@ mod run;
 mod speed;
 mod stepper;
 mod stopwatch;
+mod subgoals;
 mod train;
 mod trained;
 mod unsupervised;
@@ -47,10 +50,11 @@ pub use checkpoint::{Checkpoint, Divergence, Shares};
 pub use closed_loop::{ClosedLoop, Rates, closed_loop};
 pub use config::{Config, ConfigSource, OptimizerConfig, RecoveryConfig};
 pub use diff::{Diff, diff};
-pub use encoders::{frame_encoder, text_encoder};
+pub use encoders::{encoder_folders, frame_encoder, node_features, text_encoder};
 pub use error::{Error, Result};
 pub use export::{ExportOptions, export};
 pub use fact::{Score, ScoreOptions, Scores, score_run};
+pub use figures::{Figures, draw_figures};
 pub use hardware::Hardware;
 pub use job::{Activity, Event, Fault, Job, Metrics, Seat, Supervisor};
 pub use replay::{Replay, replay};
@@ -60,5 +64,6 @@ pub use run::{
     BranchPoint, Choice, Data, Init, LogReader, Meeting, Plan, Rendezvous, Request, Run, Sighting, State, Status,
     Writer,
 };
+pub use subgoals::{Findings, Rollouts, reads_nodes, roll_out, score_subgoal_model};
 pub use train::train;
 pub use wandb::{Uploader, sync};

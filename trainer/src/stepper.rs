@@ -38,7 +38,7 @@ impl Stepper {
         let (device, groups, samples) = (hardware.device(local_rank), family.groups(), config.batch.global);
         let stages = family.stages(config.precision.compute_type());
         let news = config.cuda.fused.then(|| hardware.check_kernels(&device, &stages, config.cuda.tf32)).flatten();
-        let flops = family.flops_per_sample() * samples as f64 / link.ranks as f64;
+        let flops = family.flops_per_sample().map(|flops| flops * samples as f64 / link.ranks as f64);
         let layout = Layout::new(family.parameters(), config.collective.bucket_mb)
             .freezing(|parameter| config.optimizer.freezes(&parameter.name));
         let mut replica = Replica::new(layout, link, &device, |parameter| lr_ratio(&groups, parameter));

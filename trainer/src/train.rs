@@ -8,8 +8,7 @@ use lockstep_dataset::{Loader, Store};
 
 use crate::checkpoint::{Progress, Saver, Shelf, resume, set_first_weights};
 use crate::evaluation::Evaluation;
-use crate::fact::FactFamily;
-use crate::family::{Family, MicroBatch};
+use crate::family::{Family, MicroBatch, family_of};
 use crate::feeder::Feeder;
 use crate::hardware::{join, preflight};
 use crate::run::{DatasetIdentity, now};
@@ -20,7 +19,7 @@ use crate::{Config, Error, Event, Job, Metrics, Result, Seat, Supervisor, blame}
 pub fn train(job: &Job, seat: &Seat, supervisor: Arc<dyn Supervisor>) -> Result<()> {
     let (config, rank, store) = (&job.config, seat.rank, Store::open(&job.run)?.known_to_answer());
     let mixture = DatasetIdentity::open_all(&job.data)?.excluding(config.data.exclusions())?;
-    let family: Arc<dyn Family> = Arc::new(FactFamily::new(config));
+    let family = family_of(config);
 
     let (link, leave) = join(job, seat, &*supervisor)?;
     if job.preflight {

@@ -2,8 +2,7 @@
 
 use burn::tensor::Device;
 use lockstep_dataset::{Store, Units};
-use lockstep_models::fact::{Fact, FactConfig};
-use lockstep_models::values;
+use lockstep_models::{Model, values};
 use lockstep_serving::{About, Export};
 
 use crate::checkpoint::{Checkpoint, read_weights};
@@ -13,7 +12,7 @@ use crate::{Choice, Result, Run};
 
 pub enum Trained {
     Checkpoint(Box<Run>, Checkpoint),
-    Export(Store, Box<About>),
+    Export(Store, Box<About<Model>>),
 }
 
 impl Trained {
@@ -47,7 +46,7 @@ impl Trained {
         }
     }
 
-    pub fn model(&self) -> FactConfig {
+    pub fn model(&self) -> Model {
         match self {
             Trained::Checkpoint(run, checkpoint) => run.description.course_at(checkpoint.step()).config.model,
             Trained::Export(_, about) => about.model.clone(),
@@ -72,10 +71,10 @@ impl Trained {
             Trained::Checkpoint(run, checkpoint) => (run, checkpoint),
             Trained::Export(store, _) => return Ok(Export::read(store)?.weights),
         };
-        let (model, part) = (Fact::new(self.model()), checkpoint.part_to_use(raw));
-        checkpoint.check_fits(model.parameters(), &run.url())?;
+        let (parameters, part) = (self.model().parameters(), checkpoint.part_to_use(raw));
+        checkpoint.check_fits(&parameters, &run.url())?;
         let mut stored = read_weights(&run.store, checkpoint, part, &Device::flex())?;
-        Ok(model.parameters().iter().filter_map(|parameter| stored.remove(&parameter.name)).map(values).collect())
+        Ok(parameters.iter().filter_map(|parameter| stored.remove(&parameter.name)).map(values).collect())
     }
 }
 

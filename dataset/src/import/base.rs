@@ -25,6 +25,7 @@ impl Base {
     /// Reads all tables, since every part must give an episode the same id.
     pub fn new(dataset: Dataset, source: &Source, writer: &Writer) -> Result<Base> {
         let (url, manifest, entries) = (dataset.url(), dataset.manifest(), &source.entries);
+        require!(!manifest.nodes, "{url} has nodes, and cannot grow; import to a new --out, and train on both");
         require!(manifest.sketches.is_some(), "{url} has format 1, which cannot grow; import it again to a new --out");
         if let Some(difference) = difference(&dataset, writer) {
             return Err(Error::Invalid(format!(

@@ -33,7 +33,7 @@ pub(super) fn convert(source: &Source, entry: &Entry, id: u64, held_out: bool, t
         let films = views.into_iter().map(|(_, frames)| frames.finish(&mut warnings)).collect::<Result<Vec<_>>>()?;
         Ok(films.into_iter().next().unwrap_or_default())
     };
-    let playing = |camera| Playing { film: held_out && camera == 0, threads };
+    let playing = |camera| Playing { film: held_out && camera == 0, threads, for_nodes: false };
     let open = |cameras: usize| {
         let open = |at: usize| Ok((source.cameras[at].view, frames::open(source, entry, &table, at, playing(at))?));
         (0..cameras.min(source.cameras.len())).map(open).collect::<Result<Views>>()

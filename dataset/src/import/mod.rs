@@ -22,6 +22,7 @@ mod precomputed;
 mod probe;
 mod receipts;
 mod recording;
+pub(crate) mod robomme;
 mod source;
 mod survey;
 mod text_cache;
@@ -132,7 +133,10 @@ fn or_skipped<T>(entry: &Entry, outcome: Result<T>) -> Result<std::result::Resul
 }
 
 fn unusable(source: &Source, skipped: &[Skipped], could_skip: bool) -> Error {
-    let (url, total) = (source.url(), source.entries.len());
+    unusable_of(&source.url(), source.entries.len(), skipped, could_skip)
+}
+
+fn unusable_of(url: &str, total: usize, skipped: &[Skipped], could_skip: bool) -> Error {
     let mut message = format!("cannot use {} of the {total} episodes of {url}:", skipped.len());
     for Skipped { episode, reason } in skipped.iter().take(NAMED) {
         message += &format!("\n  episode {episode}: {reason}");

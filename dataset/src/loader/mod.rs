@@ -2,6 +2,7 @@
 //! need, and decodes and assembles batches as the downloads arrive.
 
 mod planner;
+mod shared;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,7 +14,8 @@ use tokio::sync::{Semaphore, mpsc};
 use crate::error::require;
 use crate::store::runtime;
 use crate::{Error, MAX_BLOCKS, Mixture, Result, Sample};
-use planner::{Downloads, Planner};
+use planner::Planner;
+use shared::Downloads;
 
 /// With these two, a global position cannot overflow.
 const MAX_BATCH: usize = 1 << 20;
@@ -27,7 +29,7 @@ pub struct LoaderConfig {
     pub slots: Range<usize>,
     /// Counted from 0.
     pub first_step: u64,
-    /// Blocks in a sample.
+    /// Blocks in a sample. In a dataset of nodes it is 1, or [`LoaderConfig::WHOLE_EPISODE`].
     pub blocks: usize,
     /// State and actions are padded to this many columns.
     pub width: usize,
@@ -36,13 +38,15 @@ pub struct LoaderConfig {
 }
 
 impl LoaderConfig {
-    /// A rank with few samples takes short steps, and so must look further ahead.
+    pub const WHOLE_EPISODE: usize = usize::MAX;
+
+    /// A rank with few samples takes short steps, and so must look further ahead. Episodes are large and slow.
     fn steps_planned(&self) -> usize {
-        (256 / self.slots.len()).clamp(16, 64)
+        if self.blocks == Self::WHOLE_EPISODE { 2 } else { (256 / self.slots.len()).clamp(16, 64) }
     }
 
     fn batches_ready(&self) -> usize {
-        self.steps_planned() / 8
+        (self.steps_planned() / 8).max(1)
     }
 
     fn downloads_in_flight(&self) -> usize {
@@ -65,7 +69,15 @@ impl Loader {
         require!(global_batch <= MAX_BATCH, "a global batch of {global_batch} is above the limit of {MAX_BATCH}");
         require!(first_step <= MAX_STEP, "step {first_step} is above the limit of {MAX_STEP}");
         require!(!slots.is_empty() && slots.end <= global_batch, "a batch of {global_batch} has no slots {slots:?}");
-        require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");
+        match mixture.datasets()[0].has_nodes() {
+            true => {
+                let is_known = [1, LoaderConfig::WHOLE_EPISODE].contains(&blocks);
+                require!(is_known, "{} has nodes, so a sample is one or an episode", mixture.datasets()[0].url());
+            }
+            false => {
+                require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");
+            }
+        }
         mixture.datasets().iter().try_for_each(|dataset| dataset.robot().check_fits(config.width))?;
         if config.text {
             mixture.check_text()?;
@@ -112,7 +124,7 @@ async fn produce(
     while let Some(step) = planned.pop_front() {
         let mut batch = Vec::with_capacity(step.len());
         for (group, row) in step {
-            let sample = group.blocks().await?.sample(row, config.blocks, config.width);
+            let sample = group.sample(row, &config).await?;
             batch.push(Sample { dataset: group.place_in_mixture, ..sample });
         }
         if batches.send(Ok(batch)).await.is_err() {

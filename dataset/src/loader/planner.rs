@@ -1,29 +1,14 @@
-//! Which row groups a rank's coming steps need, and their downloads.
+//! Which row groups a rank's coming steps need.
 
-use std::cell::{Cell, OnceCell};
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::{RemoteHandle, try_join};
-use tokio::sync::Semaphore;
-
+use super::shared::{Downloads, SharedGroup};
 use crate::lanes::{Lane, lanes};
-use crate::sample::Blocks;
 use crate::shard::rows_between_samples;
-use crate::text::Tokens;
 use crate::{Dataset, LoaderConfig, Mixture, Order, Pick, Result};
-
-pub(super) struct Downloads {
-    pub turns: Semaphore,
-    /// Whether a group's instructions come with it.
-    pub text: bool,
-    pub bytes: AtomicU64,
-}
 
 /// A group, and the row of it at which a sample starts. A group stays in memory while any of these points to it.
 type Start = (Rc<SharedGroup>, usize);
@@ -50,8 +35,8 @@ struct Stream {
 struct Source {
     dataset: Dataset,
     order: Order,
-    /// The shard of each training group, and its index there.
-    places: Vec<(usize, usize)>,
+    /// The shard of each training group, and its index there. A whole episode counts as one group.
+    places: Vec<(usize, Range<usize>)>,
     /// The step from which each of these episodes is left out.
     excluded: HashMap<u64, u64>,
     in_use: HashMap<usize, Weak<SharedGroup>>,
@@ -63,7 +48,7 @@ impl Planner {
         let lanes = lanes(mixture.shares(), config.global_batch, &slots);
         let source = |of_dataset: &[Lane]| {
             let Lane { dataset, siblings, .. } = of_dataset[0];
-            Ok((dataset, Source::new(mixture, dataset, config.seed, siblings)?))
+            Ok((dataset, Source::new(mixture, dataset, config, siblings)?))
         };
         let sources = lanes.chunk_by(|a, b| a.dataset == b.dataset).map(source).collect::<Result<_>>()?;
         let stream = |lane: Lane| Stream {
@@ -111,16 +96,22 @@ impl Stream {
 }
 
 impl Source {
-    fn new(mixture: &Mixture, place: usize, seed: u64, lanes: usize) -> Result<Source> {
+    fn new(mixture: &Mixture, place: usize, config: &LoaderConfig, lanes: usize) -> Result<Source> {
         let (dataset, exclusions) = (&mixture.datasets()[place], mixture.exclusions().iter());
         let excluded = exclusions.filter(|e| e.dataset == place).map(|e| (e.episode, e.first_step)).collect();
         let shards = &dataset.manifest().shards;
         let training = (0..shards.len()).filter(|&shard| !shards[shard].held_out);
-        let places: Vec<_> = training.flat_map(|s| (0..shards[s].groups.len()).map(move |index| (s, index))).collect();
-        let sizes = places.iter().map(|&(shard, index)| shards[shard].groups[index].samples).collect();
+        let of_shard = |shard: usize| -> Vec<_> {
+            let groups = &shards[shard].groups;
+            match config.blocks {
+                LoaderConfig::WHOLE_EPISODE => vec![((shard, 0..groups.len()), 1)],
+                _ => groups.iter().enumerate().map(|(at, group)| ((shard, at..at + 1), group.samples)).collect(),
+            }
+        };
+        let (places, sizes) = training.flat_map(of_shard).filter(|&(_, samples)| samples > 0).unzip();
         Ok(Source {
             dataset: dataset.clone(),
-            order: Order::new(seed, lanes, sizes)?,
+            order: Order::new(config.seed, lanes, sizes)?,
             places,
             excluded,
             in_use: HashMap::new(),
@@ -133,55 +124,11 @@ impl Source {
     }
 
     fn start(&mut self, place_in_mixture: usize, Pick { group, sample }: Pick) -> Start {
-        let ((shard, index), known) = (self.places[group], self.in_use.entry(group).or_default());
-        let shared = known.upgrade().unwrap_or_else(|| {
-            let (dataset, (requested, download, blocks)) = (self.dataset.clone(), Default::default());
-            Rc::new(SharedGroup { dataset, place_in_mixture, shard, index, requested, download, blocks })
-        });
+        let ((shard, groups), known) = (self.places[group].clone(), self.in_use.entry(group).or_default());
+        let new = || Rc::new(SharedGroup::new(&self.dataset, place_in_mixture, shard, groups));
+        let shared = known.upgrade().unwrap_or_else(new);
         *known = Rc::downgrade(&shared);
         (shared, sample as usize * rows_between_samples(self.dataset.manifest().shards[shard].stride))
     }
 }
 
-type Download = RemoteHandle<Result<(Bytes, Vec<Tokens>)>>;
-
-/// A row group that is downloaded and decoded once, however many lanes need it.
-pub(super) struct SharedGroup {
-    dataset: Dataset,
-    pub place_in_mixture: usize,
-    shard: usize,
-    index: usize,
-    requested: Cell<bool>,
-    download: Cell<Option<Download>>,
-    blocks: OnceCell<Blocks>,
-}
-
-impl SharedGroup {
-    fn request(&self, downloads: &Arc<Downloads>) {
-        if self.requested.replace(true) {
-            return;
-        }
-        let (dataset, downloads, shard, index) = (self.dataset.clone(), downloads.clone(), self.shard, self.index);
-        let download = async move {
-            let _turn = downloads.turns.acquire().await;
-            let shard = &dataset.manifest().shards[shard];
-            let group = &shard.groups[index];
-            let text = async { if downloads.text { dataset.fetch_text(shard, group).await } else { Ok(Vec::new()) } };
-            let (bytes, text) = try_join(dataset.fetch_group(shard, group), text).await?;
-            downloads.bytes.fetch_add(bytes.len() as u64, Relaxed);
-            Ok((bytes, text))
-        };
-        let (task, handle) = download.remote_handle();
-        tokio::spawn(task);
-        self.download.set(Some(handle));
-    }
-
-    pub async fn blocks(&self) -> Result<&Blocks> {
-        if let Some(download) = self.download.take() {
-            let (shard, (bytes, text)) = (&self.dataset.manifest().shards[self.shard], download.await?);
-            let rows = self.dataset.decode(shard, &shard.groups[self.index], &bytes)?;
-            return Ok(self.blocks.get_or_init(|| Blocks::of(&self.dataset, rows, text)));
-        }
-        Ok(self.blocks.get().expect("a group is requested when its step is planned"))
-    }
-}

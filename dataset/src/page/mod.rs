@@ -11,6 +11,7 @@ use image::{ImageEncoder, RgbImage};
 use minijinja::{Environment, context};
 use serde::Serialize;
 
+use crate::error::require;
 use crate::manifest::Shard;
 use crate::sample::Blocks;
 use crate::store::runtime;
@@ -57,6 +58,7 @@ struct Kind<'a> {
 
 impl Dataset {
     pub fn page(&self) -> Result<String> {
+        require!(!self.has_nodes(), "{} has nodes, which `lockstep figures` draws; leave out --html", self.url());
         let (summary, shards, kinds) = (self.summary(), &self.manifest().shards, self.kinds());
         let shown: Vec<&Shard> = spread(shards.len(), EPISODES_SHOWN).map(|at| &shards[at]).collect();
         let episodes = in_parallel(&shown, |shard| self.episode_view(shard, &kinds))?;

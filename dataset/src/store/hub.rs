@@ -1,4 +1,4 @@
-//! A dataset repository of the Hugging Face Hub, for reading.
+//! A repository of the Hugging Face Hub, for reading.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -40,7 +40,8 @@ type Parts = (Box<dyn ObjectStore>, Path, Place, Tree);
 
 /// `rest` is what follows `hf://`.
 pub(super) fn connect(rest: &str, variables: &BTreeMap<String, String>) -> Result<Parts> {
-    let mut parts = rest.strip_prefix("datasets/").unwrap_or(rest).splitn(3, '/');
+    let model = rest.strip_prefix("models/");
+    let mut parts = model.or(rest.strip_prefix("datasets/")).unwrap_or(rest).splitn(3, '/');
     let (owner, name) = (parts.next().unwrap_or(""), parts.next().unwrap_or(""));
     let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
     let revision = revision.replace("%2F", "/");
@@ -67,10 +68,27 @@ pub(super) fn connect(rest: &str, variables: &BTreeMap<String, String>) -> Resul
     let options = client_options().with_default_headers(headers).with_allow_http(endpoint.scheme() == "http");
     let client = ReqwestConnector::default().connect(&options).map_err(unusable)?;
     let tree = Tree { client, url: below(&endpoint, ["api", "datasets", owner, name, "tree", &revision]) };
-    let files = HttpBuilder::new().with_url(below(&endpoint, ["datasets", owner, name, "resolve", &revision]));
+    let path = model.is_none().then_some("datasets").into_iter().chain([owner, name, "resolve", &revision]);
+    let files = HttpBuilder::new().with_url(below(&endpoint, path));
     let files = files.with_client_options(options).with_retry(quick_retries()).build().map_err(unusable)?;
     let place = Place::Bucket { url, endpoint: Some(endpoint.origin().ascii_serialization()), credentials: ADVICE };
     Ok((Box::new(files), prefix, place, tree))
+}
+
+/// The folder that holds these files of a model such as `facebook/dinov2-small`. They are downloaded once.
+pub fn fetch_model(name: &str, files: &[&str]) -> Result<PathBuf> {
+    let cache = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let homeless = || Error::Invalid(format!("there is no folder to keep {name} in; set XDG_CACHE_HOME"));
+    let folder = cache.or_else(|| Some(std::env::home_dir()?.join(".cache"))).ok_or_else(homeless)?.join("lockstep").join(name);
+    for file in files.iter().filter(|file| !folder.join(file).is_file()) {
+        tracing::info!("downloading {file} of {name} to {}", folder.display());
+        let bytes = Store::open_source(&format!("hf://models/{name}"))?.get(file);
+        let cure = "download the model elsewhere, and name its folder in --encoder dinov2:PATH or --text-encoder t5:PATH";
+        let bytes = bytes.map_err(|error| Error::Invalid(format!("{error}; or {cure}")))?;
+        let bytes = bytes.ok_or_else(|| Error::Invalid(format!("the Hub has no {file} in {name}; {cure}")))?;
+        Store::open(&folder.to_string_lossy())?.put(file, bytes)?;
+    }
+    Ok(folder)
 }
 
 /// Where `hf auth login` leaves it.

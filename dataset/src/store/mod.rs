@@ -18,6 +18,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::Runtime;
 
 use crate::{Error, Result};
+pub use hub::fetch_model;
 
 /// An object larger than two parts is uploaded in parts.
 const PART_BYTES: usize = 8 << 20;

@@ -6,6 +6,7 @@
 
 mod canvas;
 mod expert;
+pub(crate) mod order;
 mod render;
 mod scene;
 mod simulator;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::episode::{Episode, Series};
 use crate::error::require;
+use crate::manifest::Shard;
 use crate::tally::Tally;
 use crate::workers::{in_parallel, workers};
 use crate::writer::{MAX_EPISODES, Writer, check_stride, occupied};
@@ -40,32 +42,42 @@ pub struct SynthOptions {
 
 /// Writes demonstrations of the task. Progress is counted in episodes.
 pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Dataset> {
-    let &SynthOptions { episodes, seed, holdout, stride } = options;
+    check_stride(options.stride)?;
+    let writer = Writer::new(Store::open(out)?, robot(), pixels::encoder(), options.stride)?;
+    let (shards, tally) = write_all(&writer, options, progress, |id, held_out| {
+        let episode = demonstrate(options.seed, id, held_out)?;
+        let tally = Tally::of(&writer.robot, &episode);
+        Ok((writer.write(episode, held_out)?, tally))
+    })?;
+    writer.commit(writer.manifest(shards, &tally)?, 1)
+}
+
+/// `write` is given an episode's id and whether it is held out. The tally is of the others.
+fn write_all(
+    writer: &Writer,
+    &SynthOptions { episodes, holdout, .. }: &SynthOptions,
+    progress: Progress,
+    write: impl Fn(u64, bool) -> Result<(Shard, Tally)> + Sync,
+) -> Result<(Vec<Shard>, Tally)> {
     require!((1..=MAX_EPISODES).contains(&episodes), "--episodes is {episodes}, but must be from 1 to {MAX_EPISODES}");
     let holdout = holdout.unwrap_or((episodes / 10).max(1).min(episodes - 1));
     require!(holdout < episodes, "--holdout {holdout} leaves none of the {episodes} episodes to train on");
-
-    check_stride(stride)?;
-    let writer = Writer::new(Store::open(out)?, robot(), pixels::encoder(), stride)?;
     if manifest::newest(&writer.store)?.is_some() {
         return Err(occupied(&writer.store));
     }
     let (done, mut shards, mut tally) = (AtomicU64::new(0), Vec::new(), Tally::default());
     let write = |&id: &usize| {
-        let held_out = id >= episodes - holdout;
-        let episode = demonstrate(seed, id as u64, held_out)?;
-        let tally = (!held_out).then(|| Tally::of(&writer.robot, &episode));
-        let shard = writer.write(episode, held_out)?;
-        progress(done.fetch_add(1, Relaxed) + 1, episodes as u64);
-        Ok((shard, tally))
+        write(id as u64, id >= episodes - holdout).inspect(|_| progress(done.fetch_add(1, Relaxed) + 1, episodes as u64))
     };
     for ids in Vec::from_iter(0..episodes).chunks(EPISODES_FOR_A_WORKER * workers()) {
         for (shard, of_episode) in in_parallel(ids, write)? {
-            of_episode.iter().for_each(|of_episode| tally.merge(of_episode));
+            if !shard.held_out {
+                tally.merge(&of_episode);
+            }
             shards.push(shard);
         }
     }
-    writer.commit(writer.manifest(shards, &tally)?, 1)
+    Ok((shards, tally))
 }
 
 fn robot() -> Robot {

@@ -78,7 +78,7 @@ fn a_bad_manifest_is_refused() {
         (remove, "its import has not finished"),
         (cut_in_half, "not a readable manifest"),
         (|path| replace(path, "\"frames\":20", "\"frames\":21"), "does not match its own fingerprint"),
-        (|path| replace(path, "\"format\":2", "\"format\":3"), "upgrade lockstep"),
+        (|path| replace(path, "\"format\":2", "\"format\":4"), "upgrade lockstep"),
     ];
     for (harm, cause) in harms {
         let made = made();

@@ -7,7 +7,7 @@ use lockstep_dataset::ActionKind;
 
 #[derive(Subcommand)]
 pub enum DataCommand {
-    /// Write demonstrations of a two-handed task that needs both vision and touch
+    /// Write demonstrations of a task that needs vision and touch, or with --for planner16 of one that needs memory
     Synth {
         #[arg(long, value_name = "URL")]
         out: String,
@@ -17,8 +17,11 @@ pub enum DataCommand {
         seed: u64,
         #[command(flatten)]
         split: Split,
+        /// A config of the model family to write for [default: FACT]
+        #[arg(long = "for", value_name = "CONFIG")]
+        config: Option<String>,
     },
-    /// Convert a LeRobot recording. After an interruption, the same command goes on
+    /// Convert a LeRobot recording, or RoboMME's episodes. After an interruption, the same command goes on
     Import(Box<Import>),
     /// Describe a dataset, and warn of what is odd in it
     Inspect {
@@ -46,12 +49,16 @@ pub struct Split {
 
 #[derive(Args)]
 pub struct Import {
-    /// The folder that holds meta/info.json: a path, a bucket's URL, or hf://datasets/OWNER/NAME[@REVISION]
+    /// The folder that holds meta/info.json: a path, a bucket's URL, or hf://datasets/OWNER/NAME[@REVISION]. For a
+    /// planner, also RoboMME's HDF5 file or a folder of them
     pub source: String,
     #[arg(long, value_name = "URL", required_unless_present = "dry_run")]
     pub out: Option<String>,
     #[command(flatten)]
     pub split: Split,
+    /// For a planner: the episodes to keep for evaluation, with commas between
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "holdout", requires = "config", value_parser = id)]
+    pub holdout_ids: Vec<u64>,
     /// List unusable episodes and leave them out, instead of stopping
     #[arg(long)]
     pub skip_bad: bool,
@@ -76,10 +83,12 @@ pub struct Import {
     /// absolute, delta, velocity or eef62 [default: eef62 for that layout, else as recorded]
     #[arg(long, value_name = "KIND")]
     pub actions: Option<ActionKind>,
-    /// What makes the latents [default: precomputed if the recording has latents, else pixels]
+    /// What makes the latents [default: precomputed if the recording has latents, else pixels]. For a planner:
+    /// dinov2[:PATH], pixels or precomputed:FOLDER [default: dinov2]
     #[arg(long, value_name = "pixels|wan2.2:PATH|precomputed")]
     pub encoder: Option<String>,
-    /// What encodes the instructions [default: precomputed if the recording has a text cache, else none]
+    /// What encodes the instructions [default: precomputed if the recording has a text cache, else none]. For a
+    /// planner: t5[:PATH] or words [default: t5]
     #[arg(long, value_name = "umt5:PATH|precomputed|none")]
     pub text_encoder: Option<String>,
     /// Share the work among N processes, of which the last to finish completes the dataset
@@ -91,4 +100,9 @@ pub struct Import {
     /// A config of the model family to prepare for [default: FACT]
     #[arg(long = "for", value_name = "CONFIG")]
     pub config: Option<String>,
+}
+
+/// People put a space after a comma.
+pub fn id(text: &str) -> Result<u64, std::num::ParseIntError> {
+    text.trim().parse()
 }

@@ -13,7 +13,7 @@ use clap::{Parser, Subcommand};
 pub use bench::{Bench, CollectiveArguments, LoaderArguments, PolicyArguments, StepArguments};
 pub use data::{DataCommand, Import, Split};
 pub use jobs::{Drill, K8s, Scheduler, Size, Slurm, Submit, Train};
-pub use runs::{Eval, RunCommand};
+pub use runs::{Eval, Figures, RunCommand};
 pub use serve::{Export, Serve};
 
 /// Trains robot policies, to the same weights on any number of ranks and however often the job dies.
@@ -65,7 +65,7 @@ pub enum Command {
     Run(RunCommand),
     /// Write a checkpoint into one folder with all that a robot needs
     Export(Export),
-    /// Serve an export to robots, over openpi's websocket protocol
+    /// Serve an export to robots, over openpi's websocket protocol, or a planner and its controller over RoboMME's
     Serve(Serve),
     /// One of the processes that `train` starts
     #[command(hide = true)]

@@ -3,8 +3,9 @@
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand, value_parser};
+use clap::{ArgGroup, Args, Subcommand, value_parser};
 
+use super::data::id;
 use super::serve::Weights;
 
 #[derive(Subcommand)]
@@ -55,6 +56,8 @@ pub enum RunCommand {
     },
     /// Score a checkpoint on all held-out episodes, by task and by joints, beside two baselines; or in the simulator
     Eval(Eval),
+    /// Draw what a planner and its controller see and say, charts of results, and annotated rollouts
+    Figures(Figures),
     /// Compute a step again, and rank its samples and layers by their part in its gradient
     Replay {
         run: String,
@@ -79,7 +82,7 @@ pub enum RunCommand {
 
 #[derive(Args)]
 pub struct Eval {
-    /// A run. With --closed-loop it may also be an export
+    /// A run. With --closed-loop, and for a planner or a controller, it may also be an export
     pub run: String,
     #[command(flatten)]
     pub weights: Weights,
@@ -104,6 +107,45 @@ pub struct Eval {
     /// Where the film of the first scenes goes
     #[arg(long, value_name = "FILE", default_value = "closed-loop.mp4", requires = "closed_loop")]
     pub video: PathBuf,
+    /// For a planner: the run or export that acts on its subgoals
+    #[arg(long, value_name = "RUN", requires = "closed_loop", conflicts_with = "video")]
+    pub controller: Option<String>,
+    /// Write the planner's log there, of which `lockstep figures --rollouts` makes videos
+    #[arg(long, value_name = "DIR", requires = "controller")]
+    pub log: Option<PathBuf>,
+    /// For a planner: where the text encoder is, if it is not the default
+    #[arg(long, value_name = "t5:PATH")]
+    pub text_encoder: Option<String>,
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("inputs").required(true).multiple(true))]
+pub struct Figures {
+    /// A planner's run or export, for the node, the timelines, the ordinal swaps and the videos
+    #[arg(group = "inputs")]
+    pub planner: Option<String>,
+    /// A controller's run or export, for its conditioning
+    #[arg(long, value_name = "RUN", group = "inputs")]
+    pub controller: Option<String>,
+    /// A JSON file of success rates and GPU-hours, for the charts
+    #[arg(long, value_name = "FILE", group = "inputs")]
+    pub results: Vec<PathBuf>,
+    /// What --log of `serve` or `eval` wrote, for the annotated rollouts
+    #[arg(long, value_name = "DIR", group = "inputs")]
+    pub rollouts: Option<PathBuf>,
+    #[arg(long, value_name = "DIR", default_value = "figures")]
+    pub out: PathBuf,
+    /// Whose held-out episodes to draw [default: the run's]
+    #[arg(long, value_name = "URL")]
+    pub data: Vec<String>,
+    /// Which of them, with commas between [default: the first 8]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = id)]
+    pub episodes: Vec<u64>,
+    #[command(flatten)]
+    pub weights: Weights,
+    /// Where the text encoder is, if it is not the default
+    #[arg(long, value_name = "t5:PATH")]
+    pub text_encoder: Option<String>,
 }

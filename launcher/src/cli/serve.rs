@@ -43,9 +43,15 @@ pub struct Serve {
     /// What `lockstep export` wrote
     #[arg(value_name = "DIR")]
     pub export: String,
-    /// 0 takes a free one
-    #[arg(long, value_name = "N", default_value_t = 8000)]
-    pub port: u16,
+    /// If DIR is a planner: the export that acts on its subgoals
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["key", "prompt", "no_touch"])]
+    pub controller: Option<String>,
+    /// Write the planner's log there, of which `lockstep figures --rollouts` makes videos
+    #[arg(long, value_name = "DIR", requires = "controller")]
+    pub log: Option<PathBuf>,
+    /// 0 takes a free one [default: 8000, or 8001 with --controller]
+    #[arg(long, value_name = "N")]
+    pub port: Option<u16>,
     /// Any but loopback needs a token, in LOCKSTEP_TOKEN or --token-file
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
     pub host: String,
@@ -61,13 +67,14 @@ pub struct Serve {
     #[arg(long)]
     pub no_touch: bool,
     /// The frame encoder that the dataset was imported with, unless that was pixels
-    #[arg(long, value_name = "wan2.2:PATH")]
+    #[arg(long, value_name = "wan2.2:PATH|dinov2:PATH")]
     pub encoder: Option<String>,
     /// For instructions that the training data did not have
-    #[arg(long, value_name = "umt5:PATH")]
+    #[arg(long, value_name = "umt5:PATH|t5:PATH")]
     pub text_encoder: Option<String>,
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=512))]
     pub max_connections: u16,
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..=1024))]
-    pub max_message_mib: u16,
+    /// [default: 32, or 1024 with --controller]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=4096))]
+    pub max_message_mib: Option<u16>,
 }

@@ -1,6 +1,6 @@
 //! The frozen encoders that turn camera images and instructions into what a policy reads.
 //!
-//! Both load published checkpoints by their own tensor names, and compute in f32 with the crate's matrix product,
+//! All load published checkpoints by their own tensor names, and compute in f32 with the crate's matrix product,
 //! whose results on a CPU do not depend on the number of threads.
 //!
 //! ```no_run
@@ -18,6 +18,7 @@
 //! ```
 
 mod checkpoint;
+mod dino;
 mod error;
 mod files;
 mod identity;
@@ -25,6 +26,7 @@ mod stored;
 mod text;
 mod vae;
 
+pub use dino::Dino;
 pub use error::{Error, Result};
 pub use text::TextEncoder;
 pub use vae::WanVae;

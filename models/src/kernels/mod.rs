@@ -10,6 +10,7 @@ mod compare;
 #[cfg(any(test, feature = "cuda"))]
 pub mod gpu;
 mod host;
+mod mixing;
 mod modulation;
 mod pattern;
 mod plain;
@@ -20,7 +21,8 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor};
 
-pub use host::{Blank, peak_flops};
+pub use host::{Blank, forget_sizes, peak_flops};
+pub use mixing::{Edges, Mixing};
 pub use modulation::{Modulation, Runs};
 pub use pattern::{Group, Pattern};
 

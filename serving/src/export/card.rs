@@ -6,6 +6,7 @@ use minijinja::{Environment, context};
 
 use crate::Policy;
 use crate::observation::short_name;
+use crate::subgoals::Loaded;
 
 const TEMPLATE: &str = include_str!("card.md.j2");
 const INSTRUCTIONS_SHOWN: usize = 20;
@@ -32,4 +33,18 @@ pub fn write(policy: &Policy) -> String {
         instruction_count => policy.instructions.len(),
     };
     engine.render_str(TEMPLATE, values).expect("the template is valid")
+}
+
+/// Of a planner or a controller.
+pub fn of_subgoal_model(Loaded { about, instructions, .. }: &Loaded) -> String {
+    let mut engine = Environment::new();
+    engine.add_filter("quoted", |text: String| format!("{text:?}"));
+    engine.set_trim_blocks(true);
+    engine.set_keep_trailing_newline(true);
+    let values = context! {
+        family => about.model.family(), source => about.source, units => about.units,
+        millions => format!("{:.1}", about.model.parameter_count() as f64 / 1e6),
+        texts => Vec::from_iter(instructions.keys().take(INSTRUCTIONS_SHOWN)), text_count => instructions.len(),
+    };
+    engine.render_str(include_str!("subgoal_card.md.j2"), values).expect("the template is valid")
 }

@@ -3,21 +3,25 @@
 mod card;
 mod checks;
 mod folder;
+mod subgoal_checks;
 
 use std::collections::BTreeMap;
 
 use lockstep_dataset::{Encoder, Store, TextEncoding, Units, require};
-use lockstep_models::fact::{Fact, FactConfig};
+use lockstep_models::Model;
+use lockstep_models::fact::FactConfig;
 use serde::{Deserialize, Serialize};
 
+use crate::subgoals::Loaded;
 use crate::{Options, Policy, Result};
 use folder::{CHECKS, CONFIG, Folder, INSTRUCTIONS, ROBOT, STATISTICS, Tensors, WEIGHTS};
 
 /// At umT5's width they take up to 1 GB.
 pub const MAX_INSTRUCTIONS: usize = 1024;
 
-pub struct Export {
-    pub about: About,
+/// `M` is FACT's config, or [`Model`] for any family.
+pub struct Export<M = FactConfig> {
+    pub about: About<M>,
     /// Each parameter's values, in the model's order.
     pub weights: Vec<Vec<f32>>,
     /// `[tokens, text_dim]` for each instruction of the training data.
@@ -26,8 +30,8 @@ pub struct Export {
 
 /// All but its tensors.
 #[derive(Clone)]
-pub struct About {
-    pub model: FactConfig,
+pub struct About<M = FactConfig> {
+    pub model: M,
     pub units: Units,
     pub source: Source,
 }
@@ -48,26 +52,26 @@ pub struct Source {
 
 #[derive(Serialize, Deserialize)]
 struct ConfigFile {
-    model: FactConfig,
+    model: Model,
     encoder: Encoder,
     text_encoder: Option<TextEncoding>,
     source: Source,
 }
 
-impl About {
+impl About<Model> {
     /// `None` if no export is there.
-    pub fn read(store: &Store) -> Result<Option<About>> {
+    pub fn read(store: &Store) -> Result<Option<Self>> {
         Folder::find(store)?.as_ref().map(About::of).transpose()
     }
 
-    fn of(folder: &Folder) -> Result<About> {
+    fn of(folder: &Folder) -> Result<Self> {
         let ConfigFile { model, encoder, text_encoder, source } = folder.json(CONFIG)?;
         let units = Units { robot: folder.json(ROBOT)?, statistics: folder.json(STATISTICS)?, encoder, text_encoder };
         Ok(About { model, units, source })
     }
 }
 
-impl Export {
+impl Export<Model> {
     /// Whether [`Export::write`] would lose nothing there.
     pub fn check_place(store: &Store) -> Result<()> {
         Folder::create(store).map(drop)
@@ -76,17 +80,20 @@ impl Export {
     /// Records a few inputs and outputs, and writes the manifest last.
     pub fn write(self, store: &Store) -> Result<()> {
         let (mut folder, About { model, units, source }) = (Folder::create(store)?, self.about.clone());
-        let (network, mut weights) = (Fact::new(model.clone()), Tensors::default());
-        for (parameter, values) in network.parameters().iter().zip(&self.weights) {
+        if !matches!(model, Model::Fact(_)) && !model.reads_nodes() {
+            return Err(self.about.is_not("FACT, a planner or a controller"));
+        }
+        let mut weights = Tensors::default();
+        for (parameter, values) in model.parameters().iter().zip(&self.weights) {
             let name = &parameter.name;
             require!(values.iter().all(|x| x.is_finite()), "{name} is not finite; export an earlier --step");
             weights.add(name, &parameter.shape, &values[..]);
         }
         folder.put_tensors(WEIGHTS, weights)?;
-        if model.use_text {
+        if let Some(width) = model.text_dim() {
             let mut instructions = Tensors::default();
             for (at, tokens) in self.instructions.values().enumerate() {
-                instructions.add(&at.to_string(), &[tokens.len() / model.text_dim, model.text_dim], &tokens[..]);
+                instructions.add(&at.to_string(), &[tokens.len() / width, width], &tokens[..]);
             }
             folder.put_tensors(INSTRUCTIONS[0], instructions)?;
             folder.put_json(INSTRUCTIONS[1], &Vec::from_iter(self.instructions.keys()))?;
@@ -96,22 +103,26 @@ impl Export {
         let Units { encoder, text_encoder, .. } = units;
         folder.put_json(CONFIG, &ConfigFile { model, encoder, text_encoder, source })?;
 
-        let policy = Policy::new(self, Options::default())?;
+        if self.about.model.reads_nodes() {
+            let loaded = Loaded::new(self, None)?;
+            folder.put_tensors(CHECKS, subgoal_checks::record(&loaded)?)?;
+            return folder.finish(card::of_subgoal_model(&loaded));
+        }
+        let policy = Policy::new(self.into_fact()?, Options::default())?;
         folder.put_tensors(CHECKS, checks::record(&policy)?)?;
         folder.finish(card::write(&policy))
     }
 
     /// Checks the files' checksums, but runs nothing.
-    pub fn read(store: &Store) -> Result<Export> {
+    pub fn read(store: &Store) -> Result<Self> {
         Export::of(&Folder::open(store)?)
     }
 
-    fn of(folder: &Folder) -> Result<Export> {
+    fn of(folder: &Folder) -> Result<Self> {
         let (about, file) = (About::of(folder)?, folder.tensors(WEIGHTS)?);
-        let model = Fact::new(about.model.clone());
-        let weights = model.parameters().iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));
+        let weights = about.model.parameters().into_iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));
         let (weights, mut instructions) = (weights.collect::<Result<_>>()?, BTreeMap::new());
-        if about.model.use_text {
+        if about.model.text_dim().is_some() {
             let (tokens, texts) = (folder.tensors(INSTRUCTIONS[0])?, folder.json::<Vec<String>>(INSTRUCTIONS[1])?);
             for (at, text) in texts.into_iter().enumerate() {
                 instructions.insert(text, tokens.values(&at.to_string())?);
@@ -120,9 +131,21 @@ impl Export {
         Ok(Export { about, weights, instructions })
     }
 
+    pub fn into_fact(self) -> Result<Export> {
+        let Model::Fact(model) = self.about.model.clone() else { return Err(self.about.is_not("a FACT policy")) };
+        let Export { about: About { units, source, .. }, weights, instructions } = self;
+        Ok(Export { about: About { model, units, source }, weights, instructions })
+    }
+
+    pub(crate) fn load_subgoal_model(store: &Store, gpu: Option<usize>) -> Result<Loaded> {
+        let folder = Folder::open(store)?;
+        let loaded = Loaded::new(Export::of(&folder)?, gpu)?;
+        subgoal_checks::verify(&loaded, &folder.tensors(CHECKS)?).map(|()| loaded)
+    }
+
     pub(crate) fn load(store: &Store, options: Options) -> Result<Policy> {
         let folder = Folder::open(store)?;
-        let policy = Policy::new(Export::of(&folder)?, options)?;
+        let policy = Policy::new(Export::of(&folder)?.into_fact()?, options)?;
         policy.check_can_see()?;
         checks::verify(&policy, &folder.tensors(CHECKS)?).map(|()| policy)
     }

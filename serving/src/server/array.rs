@@ -61,6 +61,10 @@ fn reader(dtype: &str) -> Option<(usize, Reader)> {
 
 impl<'a> Array<'a> {
     pub fn of(Field { key, value, .. }: &'a Field) -> Result<Array<'a>> {
+        Array::named(key, value)
+    }
+
+    pub fn named(key: &'a str, value: &'a ValueRef) -> Result<Array<'a>> {
         let cure = "send a NumPy array of little-endian numbers";
         Array::read(key, value)
             .ok_or_else(|| Error::Invalid(format!("{key:?} is not a whole array of numbers; {cure}")))

@@ -1,32 +1,58 @@
-//! The HTTP request with which each connection begins: a health check, or the opening of a websocket.
+//! The HTTP request with which each connection begins: a health check, the opening of a websocket, or a call of the
+//! challenge protocol's HTTP variant.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use lockstep_dataset::Bytes;
 use sha2::{Digest, Sha256};
 use tungstenite::handshake::derive_accept_key;
 
-use super::request::Layout;
-use super::{Errand, Settings, connection};
+use super::{Settings, challenge, connection};
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
 /// For the whole request.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// For a body, and for a reply.
+const SLOWEST_TRANSFER: Duration = Duration::from_secs(120);
 /// Connections that have yet to send their request. Further ones are closed at once.
 const MAX_KNOCKING: usize = 256;
 
 /// What all connections share.
 pub struct House {
     pub settings: Settings,
-    pub layout: Layout,
     pub greeting: Vec<u8>,
-    pub errands: Sender<Errand>,
+    /// For each connection, by its number.
+    pub open: Box<dyn Fn(u64) -> Box<dyn Talk> + Send + Sync>,
+    /// Then an error closes the websocket, and plain HTTP is answered too.
+    pub is_challenge: bool,
 }
+
+/// One client's requests and answers. What was kept for it is forgotten when this is dropped.
+pub trait Talk: Send {
+    fn answer(&mut self, message: Bytes) -> crate::Result<Vec<u8>>;
+
+    /// For the log, about the last request.
+    fn warning(&mut self) -> Option<String> {
+        None
+    }
+}
+
+enum Visit {
+    /// With the key that accepts it.
+    Socket(String),
+    Metadata,
+    Reset,
+    /// Where the body begins, and its length.
+    Infer(usize, usize),
+}
+
+/// Calls over plain HTTP are all one client's.
+type Caller = Mutex<Box<dyn Talk>>;
 
 /// One of a limited number of places, which is free again when this is dropped.
 struct Place(Arc<AtomicUsize>);
@@ -49,44 +75,78 @@ impl Drop for Place {
 
 pub fn open(listener: TcpListener, house: House) {
     let (house, knocking, inside) = (Arc::new(house), Arc::default(), Arc::<AtomicUsize>::default());
+    let caller = Arc::new(Mutex::new((house.open)(0)));
     std::thread::spawn(move || {
         for (number, stream) in (1..).zip(listener.incoming()) {
             let (Ok(stream), Some(place)) = (stream, Place::take(&knocking, MAX_KNOCKING)) else { continue };
-            let (house, inside) = (house.clone(), inside.clone());
-            std::thread::Builder::new().spawn(move || receive(stream, number, place, &house, &inside)).ok();
+            let (house, inside, caller) = (house.clone(), inside.clone(), caller.clone());
+            std::thread::Builder::new().spawn(move || receive(stream, number, place, &house, &inside, &caller)).ok();
         }
     });
 }
 
-fn receive(mut stream: TcpStream, number: u64, knocking: Place, house: &House, inside: &Arc<AtomicUsize>) {
+fn receive(mut stream: TcpStream, number: u64, knocking: Place, house: &House, inside: &Arc<AtomicUsize>, caller: &Caller) {
     let Ok(head) = read_head(&mut stream) else { return };
     let most = house.settings.max_connections;
     let full = || ("503 Service Unavailable", format!("all {most} connections are taken; see --max-connections"));
-    match admit(&head, &house.settings).and_then(|key| Ok((key, Place::take(inside, most).ok_or_else(full)?))) {
-        Ok((key, _place)) => {
-            drop(knocking);
+    let (visit, _place) = match admit(&head, house).and_then(|visit| Ok((visit, Place::take(inside, most).ok_or_else(full)?))) {
+        Ok(admitted) => admitted,
+        Err(refusal) => return respond(stream, Err(refusal)),
+    };
+    drop(knocking);
+    let ask = |message| {
+        let answer = caller.lock().unwrap_or_else(PoisonError::into_inner).answer(message);
+        answer.map_err(|error| ("400 Bad Request", error.to_string()))
+    };
+    match visit {
+        Visit::Socket(key) => {
             let headers = format!("Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: {key}");
             if stream.write_all(format!("HTTP/1.1 101 Switching Protocols\r\n{headers}\r\n\r\n").as_bytes()).is_ok() {
                 connection::serve(stream, number, house);
             }
         }
-        Err((status, text)) => {
-            let headers =
-                format!("Content-Type: text/plain\r\nContent-Length: {}\r\nConnection: close", text.len() + 1);
-            stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{text}\n").as_bytes()).ok();
+        Visit::Metadata => respond(stream, Ok(house.greeting.clone())),
+        Visit::Reset => respond(stream, ask(challenge::reset())),
+        Visit::Infer(start, length) => {
+            if let Ok(body) = read_body(&mut stream, &head[start..], length) {
+                respond(stream, ask(body.into()));
+            }
         }
     }
 }
 
-/// A client sends nothing after it until it has our answer.
+fn respond(mut stream: TcpStream, answer: Result<Vec<u8>, Answer>) {
+    let (status, kind, body) = match answer {
+        Ok(body) => ("200 OK", "application/msgpack", body),
+        Err((status, text)) => (status, "text/plain", (text + "\n").into()),
+    };
+    let head = format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    let sent = stream.set_write_timeout(Some(SLOWEST_TRANSFER)).and_then(|()| stream.write_all(&[head.into(), body].concat()));
+    sent.and_then(|()| connection::drain(&mut stream)).ok();
+}
+
+fn read_body(stream: &mut TcpStream, begun: &[u8], length: usize) -> io::Result<Vec<u8>> {
+    let (deadline, mut body, mut piece) = (Instant::now() + SLOWEST_TRANSFER, begun.to_vec(), vec![0; 1 << 16]);
+    while body.len() < length {
+        body.extend_from_slice(read_by(deadline, stream, &mut piece)?);
+    }
+    body.truncate(length);
+    Ok(body)
+}
+
+fn read_by<'a>(deadline: Instant, stream: &mut TcpStream, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
+    match stream.read(room)? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        length => Ok(&room[..length]),
+    }
+}
+
+/// It may come with the beginning of a body.
 fn read_head(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
     let (deadline, mut head, mut piece) = (Instant::now() + PATIENCE, Vec::new(), [0; 1024]);
     while head.len() < MAX_HEAD_BYTES && is_partial(&head) {
-        stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
-        match stream.read(&mut piece)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            length => head.extend_from_slice(&piece[..length]),
-        }
+        head.extend_from_slice(read_by(deadline, stream, &mut piece)?);
     }
     Ok(head)
 }
@@ -95,15 +155,15 @@ fn is_partial(head: &[u8]) -> bool {
     httparse::Request::new(&mut [httparse::EMPTY_HEADER; MAX_HEADERS]).parse(head).is_ok_and(|read| read.is_partial())
 }
 
-/// The key with which to accept a websocket, or else the answer.
-fn admit(head: &[u8], settings: &Settings) -> Result<String, Answer> {
+fn admit(head: &[u8], House { settings, is_challenge, .. }: &House) -> Result<Visit, Answer> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
-    if !request.parse(head).is_ok_and(|read| read.is_complete()) {
+    let Ok(httparse::Status::Complete(body)) = request.parse(head) else {
         return Err(("400 Bad Request", "this is not HTTP; connect with ws://, as there is no TLS".into()));
-    }
+    };
+    let path = request.path.and_then(|path| path.split('?').next()).unwrap_or_default();
     let header = |name| request.headers.iter().find(|one| one.name.eq_ignore_ascii_case(name)).map(|one| one.value);
-    if request.path.is_some_and(|path| path.split('?').next() == Some("/healthz")) {
+    if path == "/healthz" {
         return Err(("200 OK", "OK".into()));
     }
     let given = header("Authorization").and_then(|value| value.rsplit(|&byte| byte == b' ').next());
@@ -118,8 +178,16 @@ fn admit(head: &[u8], settings: &Settings) -> Result<String, Answer> {
         }
         _ => {}
     }
-    let absent = || ("426 Upgrade Required", "connect with openpi-client's websocket, or ask /healthz".into());
-    header("Sec-WebSocket-Key").map(derive_accept_key).ok_or_else(absent)
+    let length = header("Content-Length").and_then(|length| str::from_utf8(length).ok()?.trim().parse().ok());
+    match (header("Sec-WebSocket-Key"), request.method.filter(|_| *is_challenge), path, length) {
+        (Some(key), ..) => Ok(Visit::Socket(derive_accept_key(key))),
+        (_, Some("GET"), "/metadata", _) => Ok(Visit::Metadata),
+        (_, Some("POST"), "/reset", _) => Ok(Visit::Reset),
+        (_, Some("POST"), "/infer", None) => Err(("411 Length Required", "send a Content-Length".into())),
+        (_, Some("POST"), "/infer", Some(length)) if length <= settings.max_message_bytes => Ok(Visit::Infer(body, length)),
+        (_, Some("POST"), "/infer", _) => Err(("413 Content Too Large", settings.too_large())),
+        _ => Err(("426 Upgrade Required", "connect with a websocket, or ask /healthz".into())),
+    }
 }
 
 fn is_loopback(origin: &[u8]) -> bool {

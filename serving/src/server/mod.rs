@@ -1,22 +1,20 @@
-//! openpi's protocol: msgpack over a websocket. Each connection has a thread that reads and checks its requests, and
-//! one thread runs the policy for all of them.
+//! msgpack over a websocket: openpi's protocol for a policy, and RoboMME's for a planner with its controller.
 
 mod array;
+mod challenge;
 mod connection;
 mod door;
 mod message;
+mod openpi;
 mod reply;
 mod request;
 
-use std::collections::{HashMap, VecDeque};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Instant;
+use std::sync::mpsc::RecvError;
 
 use lockstep_dataset::require;
 
-use crate::{Chunk, Error, Policy, Result};
-use request::{Layout, Request};
+use crate::{Error, Result};
 
 const MIN_TOKEN: usize = 16;
 
@@ -39,19 +37,6 @@ pub struct Settings {
 pub struct Server {
     listener: TcpListener,
     settings: Settings,
-}
-
-/// From a connection's thread to the policy's.
-enum Errand {
-    Answer {
-        connection: u64,
-        request: Request,
-        to: Sender<Result<Vec<u8>>>,
-    },
-    /// The connection has ended, or its plan was refused, so that its chunk is stale.
-    Forget {
-        connection: u64,
-    },
 }
 
 impl Default for Settings {
@@ -90,55 +75,15 @@ impl Server {
     pub fn address(&self) -> SocketAddr {
         self.listener.local_addr().expect("it is bound")
     }
+}
 
-    /// Runs the policy on this thread, and returns only if it cannot start. `ready` is called before the first request.
-    pub fn run(self, policy: &Policy, ready: impl FnOnce(SocketAddr)) -> Result<()> {
-        let (layout, address) = (Layout::new(policy, &self.settings)?, self.address());
-        let (greeting, without_touch) = (reply::metadata(policy, &layout), self.settings.without_touch);
-        let (errands, queue) = channel();
-        door::open(self.listener, door::House { settings: self.settings, layout, greeting, errands });
-        ready(address);
-        work(policy, without_touch, &queue);
-        Ok(())
+impl Settings {
+    fn too_large(&self) -> String {
+        let megabytes = self.max_message_bytes >> 20;
+        format!("the message has over {megabytes} MiB; send smaller frames, or raise --max-message-mib")
     }
 }
 
-fn work(policy: &Policy, without_touch: bool, queue: &Receiver<Errand>) {
-    let (mut chunks, mut waiting) = (HashMap::<u64, Chunk>::new(), VecDeque::new());
-    loop {
-        waiting.extend(queue.try_iter());
-        // A refinement has a quarter of a plan's time, so it goes first. A chunk is forgotten before that.
-        let is_urgent = |errand: &Errand| !matches!(errand, Errand::Answer { request: Request::Plan(_), .. });
-        let next = waiting.remove(waiting.iter().position(is_urgent).unwrap_or(0));
-        let Some(errand) = next.or_else(|| queue.recv().ok()) else { return };
-        match errand {
-            Errand::Forget { connection } => drop(chunks.remove(&connection)),
-            Errand::Answer { connection, request, to } => {
-                let (began, mut chunk) = (Instant::now(), chunks.remove(&connection));
-                let answer = answer(policy, without_touch, request, &mut chunk);
-                to.send(answer.map(|actions| reply::actions(actions, began.elapsed()))).ok();
-                chunks.extend(chunk.map(|chunk| (connection, chunk)));
-            }
-        }
-    }
-}
-
-fn answer<'a>(
-    policy: &Policy,
-    without_touch: bool,
-    request: Request,
-    chunk: &'a mut Option<Chunk>,
-) -> Result<&'a [f32]> {
-    match request {
-        Request::Plan(observation) => {
-            *chunk = None;
-            let plan = if without_touch { Policy::plan_without_touch } else { Policy::plan };
-            Ok(chunk.insert(plan(policy, &observation)?).actions())
-        }
-        Request::Refine { offset, touch } => {
-            let absent = || Error::Invalid("this connection has no chunk to refine; send an observation first".into());
-            let chunk = chunk.as_mut().ok_or_else(absent)?;
-            policy.refine(chunk, offset, &touch).map(|()| chunk.actions())
-        }
-    }
+fn stopping(_: RecvError) -> Error {
+    Error::System("the server is stopping".into())
 }

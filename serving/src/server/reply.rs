@@ -42,11 +42,11 @@ pub fn actions(actions: &[f32], took: Duration) -> Vec<u8> {
     packed(map([("actions", array), ("server_timing", map([("infer_ms", (1000.0 * took.as_secs_f64()).into())]))]))
 }
 
-fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {
+pub fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {
     Value::Map(entries.map(|(key, value)| (key.into(), value)).into())
 }
 
-fn packed(value: Value) -> Vec<u8> {
+pub fn packed(value: Value) -> Vec<u8> {
     let mut bytes = Vec::new();
     rmpv::encode::write_value(&mut bytes, &value).expect("memory takes any write");
     bytes

@@ -9,7 +9,7 @@ use lockstep_serving::{About, Export, Observation, Options, Policy, Source};
 use serde_json::json;
 
 use super::{median, table};
-use crate::fact::{check_fits, implied_by, parameter_count};
+use crate::fact::check_fits;
 use crate::family::initial_values;
 use crate::hardware::gpu_model;
 use crate::{ConfigSource, Hardware, Metrics, Result};
@@ -18,9 +18,10 @@ const WARMUP: usize = 2;
 
 /// `dataset` is of the synthetic task.
 pub fn bench_policy(config: &ConfigSource, dataset: &Dataset, chunks: usize) -> Result<Metrics> {
-    let config = config.over(implied_by(&dataset.into()))?;
-    check_fits(&FactConfig { use_text: false, ..config.model.clone() }, &dataset.into())?;
-    let (hardware, model) = (Hardware::choose(&config)?, &config.model);
+    let config = config.implied_by(&dataset.into())?;
+    let model = config.fact()?;
+    check_fits(&FactConfig { use_text: false, ..model.clone() }, &dataset.into())?;
+    let hardware = Hardware::choose(&config)?;
     hardware.check_libraries(1)?;
     // The first weights have zeros that trained ones lack.
     let drawn =
@@ -49,7 +50,7 @@ pub fn bench_policy(config: &ConfigSource, dataset: &Dataset, chunks: usize) -> 
     }
     let slowest = |seconds: &[f64]| seconds.iter().copied().reduce(f64::max);
     Ok(table(json!({
-        "parameters": parameter_count(&config),
+        "parameters": config.model.parameter_count(),
         "device": gpu.and_then(gpu_model).map_or("cpu".into(), |(name, _)| name),
         "chunks": chunks,
         "slowest_chunk_seconds": slowest(&planning),

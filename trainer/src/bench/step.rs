@@ -1,18 +1,18 @@
 //! One rank's whole step, on one batch again and again.
 
-use lockstep_models::fact::FactConfig;
 use std::sync::Arc;
 use std::time::Instant;
 
 use lockstep_dataset::{Dataset, Loader, LoaderConfig, Store};
+use lockstep_models::fact::FactConfig;
 use serde_json::json;
 
 use super::{median, table};
 use crate::checkpoint::{Progress, Saver, Shelf};
 use crate::config::Precision;
 use crate::error::require;
-use crate::fact::{FactFamily, check_fits, implied_by, parameter_count};
-use crate::family::{Family, initial_values};
+use crate::fact::check_fits;
+use crate::family::{family_of, initial_values};
 use crate::feeder::inputs;
 use crate::hardware::gpu_model;
 use crate::stepper::Stepper;
@@ -30,9 +30,14 @@ pub struct StepBench<'a> {
 }
 
 pub fn bench_step(bench: StepBench) -> Result<Metrics> {
-    let (mut config, mixture) = (bench.config.over(implied_by(&bench.dataset.into()))?, bench.dataset.into());
-    // What the tokens say does not change the time, so any dataset will do for a model with text.
-    check_fits(&FactConfig { use_text: false, ..config.model.clone() }, &mixture)?;
+    let mixture = bench.dataset.into();
+    let mut config = bench.config.implied_by(&mixture)?;
+    // What the tokens say does not change the time, so any dataset will do for FACT with text.
+    let with_text = config.fact().ok().filter(|fact| fact.use_text).cloned();
+    match &with_text {
+        Some(fact) => check_fits(&FactConfig { use_text: false, ..fact.clone() }, &mixture)?,
+        None => family_of(&config).check_fits(&mixture)?,
+    }
     let hardware = Hardware::choose(&config)?;
     hardware.check_libraries(1)?;
     if config.precision == Precision::Auto {
@@ -42,12 +47,12 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
     if let Some(store) = &store {
         require!(store.list("")?.is_empty(), "{} is not empty; give --save a place of its own", store.url(""));
     }
-    let family: Arc<dyn Family> = Arc::new(FactFamily::new(&config));
+    let family = family_of(&config);
     let global = config.batch.global;
     let mut samples =
         Loader::start(mixture, LoaderConfig { text: false, ..family.loading(0..global, 0) })?.next_batch()?;
-    if config.model.use_text {
-        samples.iter_mut().for_each(|sample| sample.text = vec![1.0; config.model.text_len * config.model.text_dim]);
+    if let Some(fact) = with_text {
+        samples.iter_mut().for_each(|sample| sample.text = vec![1.0; fact.text_len * fact.text_dim]);
     }
 
     let mut stepper = Stepper::new(&config, &family, &hardware, 0, Link::alone());
@@ -65,11 +70,11 @@ pub fn bench_step(bench: StepBench) -> Result<Metrics> {
     let middle = |key: &str| timed.iter().map(|step| step.speed.get(key)?.as_f64()).collect::<Option<_>>().map(median);
 
     let mut result = table(json!({
-        "parameters": parameter_count(&config),
+        "parameters": config.model.parameter_count(),
         "device": gpu_model(0).filter(|_| hardware.gpus > 0).map_or("cpu".into(), |(name, _)| name),
         "precision": config.precision,
         "tf32": config.cuda.tf32,
-        "memory_steps": config.model.memory_steps,
+        "memory_steps": config.fact().ok().map(|fact| fact.memory_steps),
         "batch": global,
         "micro": config.batch.micro,
         "steps": bench.steps,

@@ -13,7 +13,7 @@ use crate::error::require;
 use crate::trained::Trained;
 use crate::video::{Take, encode_takes};
 use crate::{Error, ExportOptions, Hardware, Result};
-use rates::Rate;
+pub(crate) use rates::Rate;
 
 const SCENES_FILMED: u64 = 3;
 
@@ -34,6 +34,7 @@ enum Driver<'a> {
 /// `url` is a run or an export. Progress is counted in scenes.
 pub fn closed_loop(url: &str, options: &ClosedLoop, progress: Progress) -> Result<Rates> {
     let (trained, video) = (Trained::open(url, options.weights.checkpoint)?, options.video.display().to_string());
+    require!(!trained.model().reads_nodes(), "a planner drives with a controller; give the planner, and --controller");
     let place = trained.units(&options.weights.data)?.iter().position(|units| units.robot == Simulator::robot());
     let foreign = || format!("{} is for another robot; the simulator has only that of `data synth`", trained.url());
     let place = place.ok_or_else(|| Error::BadInput(foreign()))?;
@@ -42,7 +43,7 @@ pub fn closed_loop(url: &str, options: &ClosedLoop, progress: Progress) -> Resul
     let here = Options { gpu: Hardware::first_gpu()?, ..Options::default() };
     let policy = match &trained {
         Trained::Export(..) => Policy::load(url, here)?,
-        Trained::Checkpoint(..) => Policy::new(trained.to_export(&options.weights, place)?, here)?,
+        Trained::Checkpoint(..) => Policy::new(trained.to_export(&options.weights, place)?.into_fact()?, here)?,
     };
 
     let with_touch = (policy.touch_frames() > 0).then_some(("with touch", Driver::WithTouch(&policy)));

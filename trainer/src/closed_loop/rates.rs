@@ -32,7 +32,7 @@ pub struct Rate {
 }
 
 impl Rate {
-    pub(super) fn of(outcomes: &[Outcome]) -> Rate {
+    pub(crate) fn of(outcomes: &[Outcome]) -> Rate {
         let count = |wanted| outcomes.iter().filter(|&&outcome| outcome == wanted).count();
         let [placed, dropped, out_of_time] = [Outcome::Placed, Outcome::Dropped, Outcome::OutOfTime].map(count);
         let (n, successes) = (outcomes.len() as f64, placed as f64);

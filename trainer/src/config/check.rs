@@ -1,6 +1,9 @@
 //! The limits on a config's values.
 
+use lockstep_dataset::nodes::{ENTITIES, GRID};
 use lockstep_dataset::{HORIZON, MAX_BLOCKS};
+use lockstep_models::Model;
+use lockstep_models::planner::PHRASES;
 use serde_json::Value;
 
 use super::Config;
@@ -61,6 +64,24 @@ const RANGES: &[(&str, f64, f64)] = &[
     ("model.memory_steps", 1.0, 1000.0),
     // A block holds touch up to offset 12.
     ("model.refine_every", 4.0, HORIZON as f64),
+    ("model.vision_dim", 1.0, 16_384.0),
+    ("model.entities", 1.0, ENTITIES as f64),
+    ("model.grid", 1.0, GRID as f64),
+    ("model.hidden", 1.0, 32_768.0),
+    ("model.memory_dim", 1.0, 8192.0),
+    ("model.memory_heads", 1.0, 256.0),
+    ("model.dropout", 0.0, 0.9),
+    ("model.jitter", 0.0, 64.0),
+    ("model.flow_steps", 1.0, 1000.0),
+];
+
+/// The first of each pair must be a multiple of the second.
+const DIVISIONS: [(&str, &str); 5] = [
+    ("batch.global", "batch.micro"),
+    ("model.dim", "model.heads"),
+    ("model.force_dim", "model.force_heads"),
+    ("model.horizon", "model.refine_every"),
+    ("model.memory_dim", "model.memory_heads"),
 ];
 
 impl Config {
@@ -68,7 +89,8 @@ impl Config {
     pub(super) fn check(&self) -> Result<(), (&'static str, String)> {
         let values = self.by_key();
         for &(key, low, high) in RANGES {
-            let value = &values[key];
+            // A family has only some of the model's keys.
+            let Some(value) = values.get(key) else { continue };
             let numbers = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             if !numbers.iter().map(Value::as_f64).all(|number| number.is_some_and(|x| (low..=high).contains(&x))) {
                 return Err((key, format!("is {value}, but must be from {} to {}", plain(low), plain(high))));
@@ -83,19 +105,25 @@ impl Config {
         }
         self.wandb.check()?;
         self.data.check().map_err(|problem| ("data.exclude", problem))?;
-        let (model, batch) = (&self.model, self.batch);
-        let divisions = [
-            ("batch.global", batch.global, "batch.micro", batch.micro),
-            ("model.dim", model.dim, "model.heads", model.heads),
-            ("model.force_dim", model.force_dim, "model.force_heads", model.force_heads),
-            ("model.horizon", model.horizon, "model.refine_every", model.refine_every),
-        ];
-        match divisions.into_iter().find(|&(_, whole, _, part)| !whole.is_multiple_of(part)) {
-            Some((key, whole, divisor, part)) => {
-                Err((key, format!("is {whole}, which cannot be split by `{divisor}` = {part}; change one of them")))
+        for (key, divisor) in DIVISIONS {
+            let [whole, part] = [key, divisor].map(|key| values.get(key).and_then(Value::as_u64).unwrap_or(1));
+            if !whole.is_multiple_of(part) {
+                return Err((key, format!("is {whole}, which cannot be split by `{divisor}` = {part}; change one of them")));
             }
-            None => Ok(()),
         }
+        let (key, problem) = match &self.model {
+            Model::Planner(_) if self.batch.micro != 1 => ("batch.micro", "must be 1 for a planner, as episodes differ in length"),
+            Model::Planner(model) if !GRID.is_multiple_of(model.grid) => ("model.grid", "must be 9, 3 or 1"),
+            Model::Planner(model) if !model.dim.is_multiple_of(2 * model.heads) => {
+                ("model.dim", "must be an even multiple of `model.heads`, for the rotary positions")
+            }
+            Model::Planner(model) if model.phrases.len() > PHRASES => {
+                ("model.phrases", "has more than 128 phrases; set it to those that matter most")
+            }
+            Model::Controller(model) if !model.dim.is_multiple_of(2) => ("model.dim", "must be even"),
+            _ => return Ok(()),
+        };
+        Err((key, problem.into()))
     }
 
     pub fn check_ranks(&self, ranks: usize) -> crate::Result<()> {

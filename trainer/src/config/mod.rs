@@ -13,6 +13,7 @@ use std::f64::consts::PI;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use burn::tensor::DType;
+use lockstep_models::Model;
 use lockstep_models::fact::FactConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -41,7 +42,7 @@ pub struct Config {
     pub device: DeviceChoice,
     pub precision: Precision,
     pub deterministic: bool,
-    pub model: FactConfig,
+    pub model: Model,
     pub batch: BatchConfig,
     pub optimizer: OptimizerConfig,
     pub checkpoint: CheckpointConfig,
@@ -173,6 +174,11 @@ impl BatchConfig {
     pub fn micro_batches(&self) -> usize {
         self.global / self.micro
     }
+
+    /// Of one sample in the global batch's mean.
+    pub(crate) fn share(&self) -> f64 {
+        1.0 / self.global as f64
+    }
 }
 
 impl OptimizerConfig {
@@ -192,6 +198,14 @@ impl OptimizerConfig {
 }
 
 impl Config {
+    /// For what only FACT can do.
+    pub fn fact(&self) -> crate::Result<&FactConfig> {
+        match &self.model {
+            Model::Fact(fact) => Ok(fact),
+            other => Err(crate::Error::BadInput(format!("this is for FACT, and not for the family {}", other.family()))),
+        }
+    }
+
     pub fn may_use_gpu(&self) -> bool {
         self.device != DeviceChoice::Cpu
     }
@@ -203,8 +217,9 @@ impl Config {
     /// One line for each key that would change the weights if a run begun with `earlier` went on with this config.
     pub(crate) fn changes_since(&self, earlier: &Config) -> Vec<String> {
         let earlier = earlier.by_key();
-        let changed = self.by_key().into_iter().filter(|(key, value)| shapes_weights(key) && earlier[key] != *value);
-        changed.map(|(key, value)| format!("{key} was {} and is now {value}", earlier[&key])).collect()
+        let then = |key: &String| earlier.get(key).unwrap_or(&Value::Null);
+        let changed = self.by_key().into_iter().filter(|(key, value)| shapes_weights(key) && then(key) != value);
+        changed.map(|(key, value)| format!("{key} was {} and is now {value}", then(&key))).collect()
     }
 
     pub(crate) fn by_key(&self) -> BTreeMap<String, Value> {

@@ -7,28 +7,37 @@ use std::path::Path;
 use figment::Figment;
 use figment::providers::{Format, Json, Serialized, Toml};
 use lockstep_dataset::Mixture;
-use lockstep_models::fact::{Fact, FactConfig};
+use lockstep_models::Model;
 use serde_json::Value;
 
 use super::wandb::VARIABLES;
 use super::{Config, by_key};
 use crate::error::require;
+use crate::family::{family_of, implied_by};
 use crate::{Error, Result};
 
-const PRESETS: [(&str, &str); 4] = [
+const PRESETS: [(&str, &str); 9] = [
     ("fact_base", include_str!("../../../configs/fact_base.toml")),
     ("fact_base_text", include_str!("../../../configs/fact_base_text.toml")),
     ("fact_small", include_str!("../../../configs/fact_small.toml")),
     ("fact_tiny", include_str!("../../../configs/fact_tiny.toml")),
+    ("planner16", include_str!("../../../configs/planner16.toml")),
+    ("planner_tiny", include_str!("../../../configs/planner_tiny.toml")),
+    ("controller_n16", include_str!("../../../configs/controller_n16.toml")),
+    ("controller_tiny", include_str!("../../../configs/controller_tiny.toml")),
+    ("mlp_tiny", include_str!("../../../configs/mlp_tiny.toml")),
 ];
+const FAMILY: &str = "model.family";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_EXTENDS: usize = 16;
 /// They take any number of values, which may also be written with commas between them.
-const LISTS: [&str; 3] = ["data.exclude", "optimizer.freeze", "wandb.tags"];
+const LISTS: [&str; 4] = ["data.exclude", "model.phrases", "optimizer.freeze", "wandb.tags"];
 
 /// A config as it was given. Later layers override earlier ones.
 pub struct ConfigSource {
     layers: Vec<Layer>,
+    /// Of its family.
+    defaults: Model,
 }
 
 struct Layer {
@@ -63,7 +72,9 @@ impl ConfigSource {
         let (mut values, defaults) = (config.by_key(), Self::of_layers(Vec::new(), &[])?.resolve()?.by_key());
         // A run that is older than a key has 0 there, which the key may not allow.
         let is_unset = |key: &str, value: &Value| *value == 0 && super::check::minimum(key) > 0.0;
-        values.retain(|key, value| !key.starts_with("wandb.") && !is_unset(key, value) && defaults[key] != *value);
+        let is_fact = config.fact().is_ok();
+        let is_default = |key: &str, value: &Value| defaults.get(key) == Some(value) && (is_fact || !key.starts_with("model."));
+        values.retain(|key, value| !key.starts_with("wandb.") && !is_unset(key, value) && !is_default(key, value));
         Self::of_layers(vec![Layer { origin: format!("the config of {url}"), values }], settings)
     }
 
@@ -87,14 +98,14 @@ impl ConfigSource {
         for setting in settings {
             layers.push(Layer::setting(setting)?);
         }
-        let source = Self { layers };
+        let source = Self { defaults: settle_family(&mut layers)?, layers };
         source.check_keys()?;
         Ok(source)
     }
 
     /// The config where no dataset has a say.
     pub fn resolve(&self) -> Result<Config> {
-        self.over(FactConfig::default())
+        self.over(self.defaults.clone())
     }
 
     /// A TOML file that means the same, and depends on no other file.
@@ -110,21 +121,38 @@ impl ConfigSource {
     /// user did not.
     pub fn resolve_for(&self, data: impl Into<Mixture>) -> Result<Config> {
         let mixture = data.into();
-        let config = self.over(crate::fact::implied_by(&mixture))?;
-        crate::fact::check_fits(&config.model, &mixture)?;
-        super::freeze::check(&config.optimizer, Fact::new(config.model.clone()).parameters())?;
+        let config = self.implied_by(&mixture)?;
+        let family = family_of(&config);
+        family.check_fits(&mixture)?;
+        super::freeze::check(&config.optimizer, family.parameters())?;
         Ok(config)
     }
 
-    pub(crate) fn over(&self, model: FactConfig) -> Result<Config> {
-        let values = self.layers.iter().flat_map(|layer| &layer.values);
-        let merged = values.fold(Figment::from(("model", model)), |merged, value| merged.merge(value));
-        let config: Config = merged.extract_lossy().map_err(|error| {
-            let path = error.path.join(".");
+    pub(crate) fn implied_by(&self, mixture: &Mixture) -> Result<Config> {
+        self.over(implied_by(self.defaults.clone(), mixture)?)
+    }
+
+    fn over(&self, base: Model) -> Result<Config> {
+        let mut keys = serde_json::json!(base);
+        keys.as_object_mut().map(|keys| keys.remove("family"));
+        let values = self.layers.iter().flat_map(|layer| &layer.values).filter(|(key, _)| *key != FAMILY);
+        let merged = values.fold(Figment::from(("model", keys)), |merged, value| merged.merge(value));
+        let wrong = |path: Vec<String>, kind| {
+            let path = path.join(".");
             let names_it = |key: &&String| path == **key || path.starts_with(&format!("{key}."));
             let (origin, key) = self.last_to_set(names_it).unwrap_or(("the config", &path));
-            Error::BadInput(format!("{origin}: `{key}` has the wrong kind of value: {}", error.kind))
-        })?;
+            Error::BadInput(format!("{origin}: `{key}` has the wrong kind of value: {kind}"))
+        };
+        // Read as one of several families, a wrong value would only be said to fit none of them.
+        let of_model = merged.focus("model");
+        let model = match base {
+            Model::Fact(_) => of_model.extract_lossy().map(Model::Fact),
+            Model::Planner(_) => of_model.extract_lossy().map(Model::Planner),
+            Model::Controller(_) => of_model.extract_lossy().map(Model::Controller),
+            Model::Mlp(_) => of_model.extract_lossy().map(Model::Mlp),
+        };
+        let model = model.map_err(|error| wrong([vec!["model".into()], error.path].concat(), error.kind))?;
+        let config: Config = merged.merge(("model", model)).extract_lossy().map_err(|error| wrong(error.path, error.kind))?;
         for (key, taken) in config.by_key().iter().filter_map(|(key, value)| Some((key, value.as_array()?.len()))) {
             let given =
                 self.layers.iter().rev().find_map(|layer| Some((&layer.origin, layer.values.get(key)?.as_array()?)));
@@ -144,8 +172,8 @@ impl ConfigSource {
     }
 
     fn check_keys(&self) -> Result<()> {
-        let model = by_key(serde_json::json!({ "model": FactConfig::default() }));
-        let known: Vec<&str> = self.layers[0].values.keys().chain(model.keys()).map(String::as_str).collect();
+        let model = by_key(serde_json::json!({ "model": self.defaults }));
+        let known: Vec<&str> = self.layers[0].values.keys().chain(model.keys()).map(String::as_str).chain([FAMILY]).collect();
         for Layer { origin, values } in &self.layers {
             if let Some(key) = values.keys().find(|key| !known.contains(&key.as_str())) {
                 let nearest = nearest(key, known.iter().copied().chain(["extends"]).filter(|known| known != key));
@@ -154,6 +182,20 @@ impl ConfigSource {
         }
         Ok(())
     }
+}
+
+/// The defaults of the family that is named last. What was set for another family's model is dropped.
+fn settle_family(layers: &mut [Layer]) -> Result<Model> {
+    let families = Model::families();
+    let mut chosen = &families[0];
+    for at in 0..layers.len() {
+        let Some(name) = layers[at].values.get(FAMILY).filter(|name| **name != chosen.family()) else { continue };
+        let (origin, known) = (&layers[at].origin, Vec::from_iter(families.iter().map(Model::family)).join(", "));
+        let unknown = || Error::BadInput(format!("{origin}: `{FAMILY}` is {name}; use one of {known}"));
+        chosen = families.iter().find(|family| *name == family.family()).ok_or_else(unknown)?;
+        layers[..at].iter_mut().for_each(|layer| layer.values.retain(|key, _| !key.starts_with("model.")));
+    }
+    Ok(chosen.clone())
 }
 
 impl Layer {
@@ -202,7 +244,7 @@ impl Layer {
 }
 
 fn is_text(key: &str) -> bool {
-    key.starts_with("wandb.") || key == "logging.prometheus"
+    key.starts_with("wandb.") || ["logging.prometheus", "model.phrases"].contains(&key)
 }
 
 fn for_key(key: &str, value: Value) -> Value {

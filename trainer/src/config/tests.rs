@@ -1,4 +1,3 @@
-use lockstep_models::fact::Fact;
 
 use super::*;
 use crate::Result;
@@ -28,7 +27,7 @@ fn assert_refused(outcome: Result<Config>, words: &[&str]) {
 #[test]
 fn presets_have_the_published_sizes() {
     let sizes = ["fact_base", "fact_base_text", "fact_small", "fact_tiny"].map(|name| {
-        Fact::new(config(name, &[]).unwrap().model).parameters().iter().map(|p| p.elements()).sum::<usize>()
+        config(name, &[]).unwrap().model.parameter_count()
     });
     assert_eq!(sizes, [208_641_216, 212_844_736, 109_168_576, 1_277_344]);
 }
@@ -49,7 +48,7 @@ fn files_extend_files_beside_them_and_presets() {
     let (lab, root) = (b"extends = 'root.toml'\nseed = 7\noptimizer.lr = 5", b"extends = 'fact_tiny'");
     let merged = from_files(&[("run.json", child), ("shared/lab.toml", lab), ("shared/root.toml", root)]).unwrap();
     assert_eq!(merged, config("fact_tiny", &["seed=7", "optimizer.lr=1e-3", "batch.global=64"]).unwrap());
-    assert_eq!((merged.seed, merged.optimizer.lr, merged.batch.global, merged.model.dim), (7, 1e-3, 64, 128));
+    assert_eq!((merged.seed, merged.optimizer.lr, merged.batch.global, merged.fact().unwrap().dim), (7, 1e-3, 64, 128));
 }
 
 #[test]

@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 use lockstep_dataset::{HeldOutEpisode, Store};
 use lockstep_models::Weights;
 
-use crate::family::Family;
+use crate::family::{Family, Film};
 use crate::run::video_key;
-use crate::video::{self, Clip};
 use crate::{Event, Metrics, Supervisor};
 
 /// If the store or the encoder falls further behind than this, the oldest videos are dropped.
@@ -25,15 +24,14 @@ pub struct Monitor {
 
 struct Shot {
     step: u64,
-    clip: Clip,
-    first_frame: usize,
+    film: Film,
 }
 
 impl Monitor {
     pub fn new(episode: HeldOutEpisode, store: &Store, supervisor: &Arc<dyn Supervisor>) -> Self {
         let episode = Arc::new(episode);
         let (shots, queue) = mpsc::channel::<Shot>();
-        let (filmed, store, supervisor) = (episode.clone(), store.clone(), supervisor.clone());
+        let (store, supervisor) = (store.clone(), supervisor.clone());
         let filming = std::thread::spawn(move || {
             while let Ok(first) = queue.recv() {
                 let mut waiting: Vec<Shot> = std::iter::once(first).chain(queue.try_iter()).collect();
@@ -42,7 +40,7 @@ impl Monitor {
                 }
                 for shot in waiting {
                     let step = shot.step;
-                    match film(shot, &filmed, &store) {
+                    match keep(shot, &store) {
                         Ok(url) => supervisor.report(Event::Filmed { url }),
                         Err(cause) => tracing::warn!("no video for step {step}: {cause}; training goes on"),
                     }
@@ -53,10 +51,9 @@ impl Monitor {
     }
 
     pub fn evaluate(&self, step: u64, family: &dyn Family, weights: &Weights) -> Metrics {
-        let (metrics, mut clip, first_frame) = family.evaluate(weights, &self.episode);
-        clip.title = format!("step {step} · {}", clip.title);
+        let (metrics, film) = family.evaluate(step, weights, &self.episode);
         // The thread is gone only if it panicked, which has been shown and does not end training.
-        self.shots.send(Shot { step, clip, first_frame }).ok();
+        film.into_iter().for_each(|film| drop(self.shots.send(Shot { step, film })));
         metrics
     }
 
@@ -75,11 +72,8 @@ impl Monitor {
     }
 }
 
-fn film(shot: Shot, episode: &HeldOutEpisode, store: &Store) -> Result<String, Box<dyn std::error::Error>> {
-    let Shot { step, mut clip, first_frame } = shot;
-    let frames = clip.actions.first().map_or(0, |action| action.truth.len());
-    clip.camera = episode.head_camera()?.into_iter().skip(first_frame).take(frames).collect();
+fn keep(Shot { step, film }: Shot, store: &Store) -> Result<String, Box<dyn std::error::Error>> {
     let key = video_key(step);
-    store.put(&key, video::encode(&clip)?.into())?;
+    store.put(&key, film()?.into())?;
     Ok(store.url(&key))
 }

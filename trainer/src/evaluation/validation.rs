@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn::tensor::Tensor;
 use lockstep_collective::share;
-use lockstep_dataset::{HORIZON, LoaderConfig, Mixture, Sample};
+use lockstep_dataset::{LoaderConfig, Mixture, Sample};
 use lockstep_models::{Weights, values};
 
 use crate::family::{Family, MicroBatch};
@@ -36,13 +36,8 @@ impl Validation {
     pub fn new(config: &Config, mixture: &Mixture, loading: LoaderConfig, link: &Link) -> Self {
         let mut all = Vec::new();
         for (dataset, data) in mixture.datasets().iter().enumerate() {
-            for (episode, frames) in data.held_out_frames() {
-                all.extend((0..frames).step_by(loading.blocks * HORIZON).map(|frame| Place {
-                    dataset,
-                    episode,
-                    frame,
-                }));
-            }
+            let starts = data.held_out_starts(loading.blocks).into_iter();
+            all.extend(starts.map(|(episode, frame)| Place { dataset, episode, frame }));
         }
         let (count, micro) = (all.len().min(config.eval.validation_samples), config.batch.micro);
         let places = (0..count).map(|index| all[index * all.len() / count]).collect();
@@ -65,7 +60,8 @@ impl Validation {
         }
         let pass = |(samples, first_slot)| {
             supervisor.progressed();
-            family.losses(weights, MicroBatch { samples, step: STEP, first_slot }).flatten(0, 1)
+            let inputs = family.inputs(MicroBatch { samples, step: STEP, first_slot });
+            family.losses(weights, inputs.upload(&weights.device())).flatten(0, 1)
         };
         let own: Vec<Tensor<1>> = self.samples.chunks(self.micro).zip(mine.step_by(self.micro)).map(pass).collect();
 

@@ -11,8 +11,8 @@ use crate::family::MicroBatch;
 
 impl FactFamily {
     /// In the order in which [`FactFamily::batch`] takes them out.
-    pub(super) fn bundle(&self, batch: &MicroBatch) -> Vec<f32> {
-        let (model, samples, mut bundle) = (&self.config.model, batch.samples, Bundle::default());
+    pub(super) fn bundle(&self, batch: &MicroBatch) -> Bundle {
+        let (model, samples, mut bundle) = (self.model.config(), batch.samples, Bundle::default());
         let FactConfig { blocks, width, .. } = *model;
         let draw = |purpose: &str, each: usize, draw: &dyn Fn(&mut Random) -> f32| -> Vec<f32> {
             let of_slot = |slot: usize| {
@@ -40,13 +40,13 @@ impl FactFamily {
             bundle.add([noise("force noise", 1)]);
             bundle.add([noise("memory noise", 2)]);
         }
-        bundle.0
+        bundle
     }
 
-    pub(super) fn batch(&self, bundle: &Tensor<1>, samples: usize) -> Batch {
-        let FactConfig { blocks, width, use_force, fingers, tactile_channels, tactile_frames, .. } = self.config.model;
-        let (per_block, flow, mut next) =
-            ([samples, blocks], [samples, blocks, 2, HORIZON, width], Unbundler::new(bundle));
+    pub(super) fn batch(&self, mut next: Unbundler) -> Batch {
+        let FactConfig { blocks, width, use_force, fingers, tactile_channels, tactile_frames, .. } = *self.model.config();
+        let samples = next.peek().unwrap_or(0) / (blocks * self.model.config().latent.iter().product::<usize>());
+        let (per_block, flow) = ([samples, blocks], [samples, blocks, 2, HORIZON, width]);
         Batch {
             observation: self.unbundle_observation(&mut next, samples, blocks),
             target: next.take(flow),
@@ -64,21 +64,15 @@ impl FactFamily {
         }
     }
 
-    pub(super) fn on_device(&self, batch: &MicroBatch, device: &Device) -> Batch {
-        let bundle = self.bundle(batch);
-        let length = bundle.len();
-        self.batch(&tensor(bundle, [length], device), batch.samples.len())
-    }
-
     pub(super) fn observation(&self, samples: &[Sample], device: &Device) -> Observation {
         let mut bundle = Bundle::default();
         self.bundle_observation(samples, &mut bundle);
-        let (length, blocks) = (bundle.0.len(), samples[0].state.len() / self.config.model.width);
-        self.unbundle_observation(&mut Unbundler::new(&tensor(bundle.0, [length], device)), samples.len(), blocks)
+        let blocks = samples[0].state.len() / self.model.config().width;
+        self.unbundle_observation(&mut bundle.upload(device), samples.len(), blocks)
     }
 
     fn bundle_observation(&self, samples: &[Sample], bundle: &mut Bundle) {
-        let FactConfig { width, use_text, text_len, text_dim, .. } = self.config.model;
+        let FactConfig { width, use_text, text_len, text_dim, .. } = *self.model.config();
         bundle.add(samples.iter().map(|sample| &sample.latent));
         bundle.add(samples.iter().map(|sample| &sample.state));
         bundle.add(samples.iter().map(|sample| first_ones(sample.action_columns, width)));
@@ -96,7 +90,7 @@ impl FactFamily {
 
     fn unbundle_observation(&self, next: &mut Unbundler, samples: usize, blocks: usize) -> Observation {
         let FactConfig { latent: [channels, height, breadth], width, use_text, text_len, text_dim, .. } =
-            self.config.model;
+            *self.model.config();
         Observation {
             latent: next.take([samples, blocks, channels, height, breadth]),
             state: next.take([samples, blocks, width]),
@@ -112,13 +106,13 @@ impl FactFamily {
     /// For each sample and block, the window of touch that ends `offset` frames after the anchor.
     pub(super) fn touch(&self, samples: &[Sample], offset: usize, device: &Device) -> Tensor<5> {
         let (FactConfig { fingers, tactile_channels, tactile_frames, .. }, windows) =
-            (&self.config.model, self.windows(samples, |_, _| offset));
+            (self.model.config(), self.windows(samples, |_, _| offset));
         let blocks = windows.len() / (samples.len() * tactile_frames * fingers * tactile_channels);
         tensor(windows, [samples.len(), blocks, *tactile_frames, *fingers, *tactile_channels], device)
     }
 
     fn windows(&self, samples: &[Sample], offset: impl Fn(usize, usize) -> usize) -> Vec<f32> {
-        let FactConfig { fingers, tactile_channels, tactile_frames, .. } = self.config.model;
+        let FactConfig { fingers, tactile_channels, tactile_frames, .. } = *self.model.config();
         let (frame, mut windows) = (fingers * tactile_channels, Vec::new());
         for (index, sample) in samples.iter().enumerate() {
             for (block, frames) in sample.touch.chunks_exact(TOUCH_FRAMES * frame).enumerate() {
@@ -168,9 +162,8 @@ mod tests {
         };
         let samples = Loader::start(&dataset, loading).unwrap().next_batch().unwrap();
         let batch = MicroBatch { samples: &samples, step: 1, first_slot: 0 };
-        let family = FactFamily::new(&config);
-        let bundle = family.bundle(&batch);
-        let batch = family.batch(&tensor(bundle.clone(), [bundle.len()], &Device::flex()), samples.len());
+        let family = FactFamily::new(&config, config.fact().unwrap());
+        let batch = family.batch(family.bundle(&batch).upload(&Device::flex()));
         let force = batch.force.unwrap();
 
         assert!((mean(&values(batch.tau)) - 0.6).abs() < 0.03);

@@ -9,21 +9,20 @@ mod open_loop;
 mod score;
 mod scores;
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor};
-use lockstep_dataset::{HeldOutEpisode, LoaderConfig, Random};
+use lockstep_dataset::{HeldOutEpisode, Mixture, Random};
 use lockstep_models::fact::{Fact, FactConfig, LOSS_TERMS, revive_codes};
 use lockstep_models::{GradientSink, Parameter, Stage, Weights};
 
 pub use fit::{check_fits, implied_by};
-pub use memory::{parameter_count, peak_bytes};
 pub use score::{ScoreOptions, score_run};
 pub use scores::{Score, Scores};
 
-use crate::family::{Family, Group, MicroBatch};
-use crate::video::Clip;
-use crate::{Config, Metrics, Replica, Report};
+use crate::bundle::{Bundle, Unbundler};
+use crate::family::{Family, Film, Group, MicroBatch, Sampling, loss_keys};
+use crate::{Config, Metrics, Replica, Report, Result, video};
 
 pub struct FactFamily {
     model: Fact,
@@ -31,56 +30,60 @@ pub struct FactFamily {
 }
 
 impl FactFamily {
-    pub fn new(config: &Config) -> Self {
-        Self { model: Fact::new(config.model.clone()), config: config.clone() }
+    pub fn new(config: &Config, model: &FactConfig) -> Self {
+        Self { model: Fact::new(model.clone()), config: config.clone() }
     }
 }
 
 impl Family for FactFamily {
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
     fn parameters(&self) -> &[Parameter] {
         self.model.parameters()
     }
 
-    fn groups(&self) -> Vec<Group> {
-        vec![Group { name: "force", lr_ratio: self.config.optimizer.force_lr_ratio }]
+    fn check_fits(&self, mixture: &Mixture) -> Result<()> {
+        check_fits(self.model.config(), mixture)
+    }
+
+    fn sampling(&self) -> Sampling {
+        let FactConfig { blocks, width, use_text: text, .. } = *self.model.config();
+        Sampling { blocks, width, text }
     }
 
     fn loss_keys(&self) -> Vec<String> {
-        let terms = LOSS_TERMS[1..].iter().map(|term| format!("loss_{term}"));
-        std::iter::once("loss".into()).chain(terms).collect()
+        loss_keys(&LOSS_TERMS)
     }
 
-    fn loading(&self, slots: Range<usize>, first_step: u64) -> LoaderConfig {
-        let (seed, global_batch) = (self.config.seed, self.config.batch.global);
-        let FactConfig { blocks, width, use_text: text, .. } = self.config.model;
-        LoaderConfig { seed, global_batch, slots, first_step, blocks, width, text }
+    fn inputs(&self, batch: MicroBatch) -> Bundle {
+        self.bundle(&batch)
+    }
+
+    fn losses(&self, weights: &Weights, inputs: Unbundler) -> Tensor<2> {
+        self.model.losses(weights, &self.batch(inputs))
+    }
+
+    fn backward(&self, stage: usize, weights: &Weights, inputs: Unbundler, sink: &GradientSink) -> Report {
+        let losses = self.model.stage_backward(stage, weights, &self.batch(inputs), self.config.batch.share(), sink);
+        Report { losses: losses.terms, counts: losses.usage }
     }
 
     fn stages(&self, compute: DType) -> Vec<Stage> {
         self.model.stages(compute)
     }
 
-    fn flops_per_sample(&self) -> f64 {
-        self.config.model.flops_per_sample()
+    fn groups(&self) -> Vec<Group> {
+        vec![Group { name: "force", lr_ratio: self.config.optimizer.force_lr_ratio }]
     }
 
-    fn inputs(&self, batch: MicroBatch) -> Vec<f32> {
-        self.bundle(&batch)
+    fn flops_per_sample(&self) -> Option<f64> {
+        Some(self.model.config().flops_per_sample())
     }
 
-    fn backward(&self, stage: usize, weights: &Weights, inputs: &Tensor<1>, sink: &GradientSink) -> Report {
-        let (batch, scale) = (self.batch(inputs, self.config.batch.micro), 1.0 / self.config.batch.global as f64);
-        let losses = self.model.stage_backward(stage, weights, &batch, scale, sink);
-        Report { losses: losses.terms, counts: losses.usage }
-    }
-
-    fn backward_alone(&self, weights: &Weights, batch: MicroBatch, sink: &GradientSink) -> Tensor<2> {
-        let scale = 1.0 / self.config.batch.global as f64;
-        self.model.backward(weights, &self.on_device(&batch, &weights.device()), scale, sink).terms
-    }
-
-    fn losses(&self, weights: &Weights, batch: MicroBatch) -> Tensor<2> {
-        self.model.losses(weights, &self.on_device(&batch, &weights.device()))
+    fn activation_bytes(&self, _: &Mixture) -> usize {
+        memory::activation_bytes(self.model.config(), self.config.precision.compute_type().size())
     }
 
     fn maintain(&self, step: u64, usage: &mut [u64], replica: &mut Replica) {
@@ -93,7 +96,14 @@ impl Family for FactFamily {
         }
     }
 
-    fn evaluate(&self, weights: &Weights, episode: &HeldOutEpisode) -> (Metrics, Clip, usize) {
-        self.consecutive_chunks(weights, episode)
+    fn evaluate(&self, step: u64, weights: &Weights, episode: &Arc<HeldOutEpisode>) -> (Metrics, Option<Film>) {
+        let ((metrics, mut clip, first_frame), episode) = (self.consecutive_chunks(weights, episode), episode.clone());
+        let film: Film = Box::new(move || {
+            let frames = clip.actions.first().map_or(0, |action| action.truth.len());
+            clip.title = format!("step {step} · {}", clip.title);
+            clip.camera = episode.head_camera()?.into_iter().skip(first_frame).take(frames).collect();
+            Ok(video::encode(&clip)?)
+        });
+        (metrics, Some(film))
     }
 }

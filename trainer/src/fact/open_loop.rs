@@ -28,7 +28,7 @@ pub struct Forecast {
 impl FactFamily {
     /// `samples` are of `episode`, and have one block each.
     pub(super) fn forecast(&self, weights: &Weights, episode: &HeldOutEpisode, samples: &[Sample]) -> Forecast {
-        let (model, device) = (&self.config.model, weights.device());
+        let (model, device) = (self.model.config(), weights.device());
         let chunk = HORIZON * model.width;
         let noise = samples.iter().flat_map(|sample| noise([sample.episode, sample.frame], model.width));
         let noise = tensor(noise.collect(), [samples.len(), 1, 2, HORIZON, model.width], &device);
@@ -78,7 +78,7 @@ impl FactFamily {
     }
 
     fn error(&self, predicted: &[f32], truth: &[f32], columns: &[usize], adjust: fn(f32) -> f32) -> f64 {
-        let rows = (0..truth.len()).step_by(self.config.model.width);
+        let rows = (0..truth.len()).step_by(self.model.config().width);
         let cells = rows.clone().flat_map(|row| columns.iter().map(move |column| row + column));
         let sum: f64 = cells.map(|cell| f64::from(adjust(predicted[cell]) - truth[cell]).powi(2)).sum();
         sum / (rows.len() * columns.len()) as f64
@@ -94,7 +94,7 @@ impl FactFamily {
 
         let (robot, frames) = (episode.robot(), episode.frames() - first);
         let column = |rows: &[f32], column: usize| {
-            rows[column..].iter().step_by(self.config.model.width).take(frames).copied().collect()
+            rows[column..].iter().step_by(self.model.config().width).take(frames).copied().collect()
         };
         let actions = robot.action_names.iter().enumerate().map(|(index, name)| ActionChannel {
             name: name.clone(),

@@ -33,7 +33,8 @@ pub struct ScoreOptions {
 /// Progress is counted in episodes.
 pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Result<Scores> {
     let (config, url, datasets) = (&run.description.config, run.store.url(""), datasets(run, &options.data)?);
-    require!(config.model.use_force || !options.shuffle_touch, "{url} uses no touch; leave out --shuffle-touch");
+    let model = config.fact()?;
+    require!(model.use_force || !options.shuffle_touch, "{url} uses no touch; leave out --shuffle-touch");
     let checkpoint = run.chosen(options.checkpoint)?;
     if let Some(dataset) = datasets.iter().find(|dataset| !checkpoint.knows(dataset)) {
         let (step, data) = (checkpoint.step(), dataset.url());
@@ -44,7 +45,7 @@ pub fn score_run(run: &Run, options: &ScoreOptions, progress: Progress) -> Resul
 
     let hardware = if config.may_use_gpu() { Hardware::best() } else { Hardware { gpus: 0 } };
     hardware.check_libraries(1)?;
-    let (family, device) = (FactFamily::new(config), hardware.device(0));
+    let (family, device) = (FactFamily::new(config, model), hardware.device(0));
     if config.cuda.fused {
         hardware.check_kernels(&device, &family.model.stages(config.precision.compute_type()), config.cuda.tf32);
     }
@@ -104,7 +105,7 @@ impl FactFamily {
         donor: Option<u64>,
         log: &mut Option<ActionLog>,
     ) -> Result<Sums> {
-        let read = |id| dataset.held_out_episode(id, self.config.model.width);
+        let read = |id| dataset.held_out_episode(id, self.model.config().width);
         let (episode, donor, mut random) =
             (read(id)?, donor.map(read).transpose()?, Random::new(0, id, 0, "shuffled touch"));
         let mut sample = |start: &usize| match &donor {

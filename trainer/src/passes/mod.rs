@@ -5,9 +5,9 @@ mod recording;
 
 use std::sync::Arc;
 
-use burn::tensor::{DType, Tensor};
-use lockstep_models::{Weights, tensor};
+use burn::tensor::DType;
 
+use crate::bundle::Bundle;
 use crate::family::Family;
 use crate::replica::Gradients;
 use crate::{Config, Replica, Report};
@@ -20,7 +20,7 @@ pub struct Passes {
 }
 
 /// Runs the passes of one step.
-pub type Pass<'a> = Box<dyn FnMut(Vec<f32>, &Gradients) -> Report + 'a>;
+pub type Pass<'a> = Box<dyn FnMut(Bundle, &Gradients) -> Report + 'a>;
 
 impl Passes {
     pub fn new(family: &Arc<dyn Family>, config: &Config) -> Self {
@@ -28,29 +28,19 @@ impl Passes {
             family: family.clone(),
             compute: config.precision.compute_type(),
             #[cfg(feature = "cuda")]
-            graphs: recording::Graphs::new(config.cuda.graphs),
+            graphs: recording::Graphs::new(config.cuda.graphs && family.has_fixed_shapes()),
         }
     }
 
     /// With the replica's weights as they are now. The first step's `example` is what graphs are checked on.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub fn at(&mut self, replica: &Replica, example: &[f32], tell: &dyn Fn(String)) -> Pass<'_> {
+    pub fn at(&mut self, replica: &Replica, example: &Bundle, tell: &dyn Fn(String)) -> Pass<'_> {
         #[cfg(feature = "cuda")]
         if let Some(recording) = self.graphs.get(&self.family, self.compute, replica, example, tell) {
             recording.set_weights(&replica.masters);
             return Box::new(|inputs, gradients| recording.run(inputs, gradients));
         }
         let (family, weights) = (&*self.family, replica.weights(self.compute));
-        let stages = family.stages(self.compute).len();
-        Box::new(move |inputs, gradients| {
-            let inputs = upload(inputs, &weights);
-            gradients
-                .collect(|sink| Report::sum((0..stages).map(|stage| family.backward(stage, &weights, &inputs, sink))))
-        })
+        Box::new(move |inputs, gradients| gradients.collect(|sink| family.backward_whole(&weights, inputs, sink)))
     }
-}
-
-fn upload(inputs: Vec<f32>, beside: &Weights) -> Tensor<1> {
-    let length = inputs.len();
-    tensor(inputs, [length], &beside.device())
 }

@@ -8,7 +8,7 @@ use burn::tensor::{DType, Device, Graph, Tensor, capture};
 use lockstep_models::cuda::failure;
 use lockstep_models::{Weights, tensor, values};
 
-use super::upload;
+use crate::bundle::{Bundle, Unbundler};
 use crate::family::Family;
 use crate::hardware::cuda::overwrite;
 use crate::replica::{CHUNK, Gradients, Packer, by_chunk};
@@ -31,7 +31,7 @@ impl Graphs {
         family: &Arc<dyn Family>,
         compute: DType,
         replica: &Replica,
-        example: &[f32],
+        example: &Bundle,
         tell: &dyn Fn(String),
     ) -> Option<&mut Recording> {
         if matches!(self, Graphs::Wanted) && replica.device != Device::flex() {
@@ -74,14 +74,14 @@ struct Stages {
     family: Arc<dyn Family>,
     count: usize,
     weights: Weights,
-    inputs: Tensor<1>,
+    inputs: Unbundler,
 }
 
 impl Stages {
     fn run(&self, stage: usize, mut packer: Packer) -> Outcome {
         let (deliver, buckets) = mpsc::channel();
         let deliver = move |bucket| drop(deliver.send(bucket));
-        let backward = |sink: &_| self.family.backward(stage, &self.weights, &self.inputs, sink);
+        let backward = |sink: &_| self.family.backward(stage, &self.weights, self.inputs.clone(), sink);
         let report = packer.during(stage + 1 == self.count, deliver, backward);
         Outcome { buckets: buckets.try_iter().collect(), report, packer }
     }
@@ -93,7 +93,7 @@ impl Recording {
         family: &Arc<dyn Family>,
         compute: DType,
         replica: &Replica,
-        example: &[f32],
+        example: &Bundle,
     ) -> Result<Self, &'static str> {
         let (device, count) = (&replica.device, family.stages(compute).len());
         // A new model's heads are zero, and so would be nearly all gradients.
@@ -102,7 +102,7 @@ impl Recording {
         let rippled = replica.masters.iter().map(|master| (by_chunk(master.clone()) + ripple.clone()).flatten(0, 1));
         let rippled: Vec<_> = rippled.collect();
         let weights = replica.layout.weights(&rippled, compute);
-        let real = Stages { family: family.clone(), count, inputs: upload(example.to_vec(), &weights), weights };
+        let real = Stages { family: family.clone(), count, inputs: example.clone().upload(device), weights };
         let mut packer = Packer::new(&replica.layout, device);
         let mut expected = Vec::new();
         for stage in 0..count {
@@ -113,8 +113,9 @@ impl Recording {
         let masters: Vec<_> = replica.masters.iter().map(Tensor::zeros_like).collect();
         let (layout, fixed) = (replica.layout.clone(), masters.clone());
         let rounding = record(device, move || layout.weights(&fixed, compute))?;
-        let fixed = Stages { weights: rounding.output().clone(), inputs: real.inputs.zeros_like(), ..real.clone() };
-        let mut recording = Recording { masters, inputs: fixed.inputs.clone(), rounding, stages: Vec::new() };
+        let mut fixed = Stages { weights: rounding.output().clone(), ..real.clone() };
+        fixed.inputs.all = real.inputs.all.zeros_like();
+        let mut recording = Recording { masters, inputs: fixed.inputs.all.clone(), rounding, stages: Vec::new() };
         for stage in 0..count {
             let before = recording.stages.last().map(|graph| graph.output().packer.clone());
             let (fixed, packer) = (fixed.clone(), before.unwrap_or_else(|| Packer::new(&replica.layout, device)));
@@ -122,7 +123,7 @@ impl Recording {
         }
 
         recording.set_weights(&rippled);
-        overwrite(&recording.inputs, real.inputs);
+        overwrite(&recording.inputs, real.inputs.all);
         let agrees = recording
             .stages
             .iter_mut()
@@ -136,8 +137,8 @@ impl Recording {
         replay(&mut self.rounding);
     }
 
-    pub fn run(&mut self, inputs: Vec<f32>, gradients: &Gradients) -> Report {
-        overwrite(&self.inputs, upload(inputs, self.rounding.output()));
+    pub fn run(&mut self, inputs: Bundle, gradients: &Gradients) -> Report {
+        overwrite(&self.inputs, inputs.upload(&self.inputs.device()).all);
         let (is_last, stages) = (gradients.is_at_last_micro_batch(), self.stages.len());
         Report::sum(self.stages.iter_mut().enumerate().map(|(stage, graph)| {
             let Outcome { buckets, report, .. } = replay(graph).clone();

@@ -13,8 +13,7 @@ pub use findings::Replay;
 use crate::blame::{self, Contribution, Suspect, finite};
 use crate::checkpoint::{Checkpoint, Progress, Shelf, resume, set_first_weights};
 use crate::error::require;
-use crate::fact::FactFamily;
-use crate::family::Family;
+use crate::family::{Family, family_of};
 use crate::feeder::Feeder;
 use crate::run::{Course, Program, number, step_of};
 use crate::stepper::Stepper;
@@ -115,7 +114,7 @@ impl Rig {
         let (config, shares) = (&course.config, Vec::from_iter(course.datasets.iter().map(|dataset| dataset.share)));
         let datasets = course.datasets.iter().map(|dataset| dataset.find(elsewhere)).collect::<Result<_>>()?;
         let mixture = Mixture::new(datasets, Some(&shares))?.excluding(config.data.exclusions())?;
-        let family: Arc<dyn Family> = Arc::new(FactFamily::new(config));
+        let family = family_of(config);
         let loader = Loader::start(mixture, family.loading(0..config.batch.global, done))?;
         let feeder = Feeder::start(loader, family.clone(), done + 1..config.steps + 1, 0, config.batch.micro);
         Ok(Rig { stepper: Stepper::new(config, &family, &hardware, 0, Link::alone()), course, family, feeder })

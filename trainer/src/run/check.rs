@@ -1,12 +1,12 @@
 //! What `lockstep check` finds out beyond a plan. It leaves nothing in the store.
 
 use lockstep_collective::Secret;
-use lockstep_dataset::{Dataset, Loader, LoaderConfig};
+use lockstep_dataset::{Dataset, Loader};
 
 use super::{DatasetIdentity, Plan, Run, State};
 use crate::Result;
 use crate::error::require;
-use crate::fact::{parameter_count, peak_bytes};
+use crate::family::family_of;
 use crate::hardware::gpu_model;
 
 const GIB: f64 = (1 << 30) as f64;
@@ -15,17 +15,14 @@ impl Plan<'_> {
     /// Each thing that was found to be in order, with a line about it.
     pub fn check(&self) -> Result<Vec<(&'static str, String)>> {
         let (config, ranks) = (&self.job.config, self.job.ranks());
-        let millions = parameter_count(config) as f64 / 1e6;
+        let millions = config.model.parameter_count() as f64 / 1e6;
         let (steps, batch) = (config.steps, config.batch.global);
         let recipe = format!("{millions:.1} M parameters, {steps} steps of {batch} samples, ranks: {ranks}");
         Ok(vec![("config", recipe), ("data", self.read()?), ("run", self.write()?), ("memory", self.memory()?)])
     }
 
     fn read(&self) -> Result<String> {
-        let (config, model) = (&self.job.config, &self.job.config.model);
-        let (seed, global_batch, blocks, width) = (config.seed, config.batch.global, model.blocks, model.width);
-        let first_sample =
-            LoaderConfig { seed, global_batch, slots: 0..1, first_step: 0, blocks, width, text: model.use_text };
+        let first_sample = family_of(&self.job.config).loading(0..1, 0);
         for dataset in self.mixture.datasets() {
             Loader::start(dataset, first_sample.clone())?.next_batch()?;
         }
@@ -45,8 +42,23 @@ impl Plan<'_> {
         })
     }
 
+    /// An estimate of the bytes on one device, without what the driver and the allocator add.
+    fn peak_bytes(&self) -> usize {
+        const F32: usize = size_of::<f32>();
+        let (config, ranks) = (&self.job.config, self.job.ranks());
+        let (parameters, compute) = (config.model.parameter_count(), config.precision.compute_type().size());
+        // The fixed tree holds one partial sum for each of its levels, beside the gradient that is arriving.
+        let gradients = 2 + config.batch.micro_batches().div_ceil(ranks).ilog2() as usize;
+        // Old and new weights exist together during an update, and a graph has weights and gradients of its own.
+        let copies = 2 + gradients + if config.cuda.graphs && config.may_use_gpu() { 2 } else { 0 };
+        // Adam's two moments and the average are divided among the ranks.
+        let divided = 2 + usize::from(config.optimizer.ema_decay > 0.0);
+        let state = parameters * (F32 * copies + compute) + divided * F32 * parameters / ranks;
+        state + config.batch.micro * family_of(config).activation_bytes(&self.mixture)
+    }
+
     fn memory(&self) -> Result<String> {
-        let needed = peak_bytes(&self.job.config, self.job.ranks()) as f64 / GIB;
+        let needed = self.peak_bytes() as f64 / GIB;
         let estimate = format!("about {needed:.2} GiB for each rank");
         let Some((name, bytes)) = (self.job.hardware.gpus > 0).then(|| gpu_model(0)).flatten() else {
             return Ok(estimate);

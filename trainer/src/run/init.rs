@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use lockstep_dataset::{Dataset, Mixture, Store, Units};
-use lockstep_models::Parameter;
-use lockstep_models::fact::Fact;
+use lockstep_models::{Model, Parameter};
 use serde::{Deserialize, Serialize};
 
 use super::{BranchPoint, Choice, Writer};
@@ -93,33 +92,26 @@ impl Donor {
 
     pub fn transfer(&self, config: &Config, mixture: &Mixture) -> Result<Transfer> {
         let (source, then, now) = (self.trained.url(), self.trained.model(), &config.model);
-        let sizes = [
-            ("dim", then.dim, now.dim),
-            ("heads", then.heads, now.heads),
-            ("ffn", then.ffn, now.ffn),
-            ("force_dim", then.force_dim, now.force_dim),
-            ("force_heads", then.force_heads, now.force_heads),
-        ];
-        let compared = sizes.iter().take(if then.use_force && now.use_force { sizes.len() } else { 3 });
-        let others =
-            compared.filter(|(_, then, now)| then != now).map(|(key, then, _)| format!("model.{key} = {then}"));
-        let others = others.collect::<Vec<_>>().join(", ");
-        require!(others.is_empty(), "{source} is a model of another size; use the config that it had, with {others}");
-
-        // What reads another encoder's values has the right shape, but no use.
         let (before, after) = (&self.units[0], mixture.datasets()[0].units());
+        check_alike(&then, now, &source)?;
+        require!(
+            !now.reads_nodes() || (&before.encoder, &before.text_encoder) == (&after.encoder, &after.text_encoder),
+            "{source} was trained with other encoders, of which the first is {}; import the data with those",
+            before.encoder.identity
+        );
+        // What reads another encoder's values has the right shape, but no use.
         let is_stale = |name: &str| {
             (name.starts_with("coarse.obs_in.") && before.encoder != after.encoder)
                 || (name.starts_with("coarse.text_") && before.text_encoder != after.text_encoder)
         };
-        let (theirs, ours) = (Fact::new(then), Fact::new(now.clone()));
-        let shapes: HashMap<_, _> = theirs.parameters().iter().map(|of| (&of.name, &of.shape)).collect();
+        let (theirs, ours) = (then.parameters(), now.parameters());
+        let shapes: HashMap<_, _> = theirs.iter().map(|of| (&of.name, &of.shape)).collect();
         let fits = |of: &&Parameter| shapes.get(&of.name) == Some(&&of.shape) && !is_stale(&of.name);
         let names = |parameters: Vec<&Parameter>| parameters.into_iter().map(|of| of.name.clone()).collect::<Vec<_>>();
-        let (loaded, new) = ours.parameters().iter().partition(fits);
+        let (loaded, new) = ours.iter().partition(fits);
         let (loaded, new, (step, digest)) = (names(loaded), names(new), self.trained.identity());
         let is_unused = |of: &&Parameter| !loaded.contains(&of.name) && !new.contains(&of.name);
-        let unused = names(theirs.parameters().iter().filter(is_unused).collect());
+        let unused = names(theirs.iter().filter(is_unused).collect());
         if let Some(name) = new.iter().find(|name| config.optimizer.freezes(name)) {
             return Err(Error::BadInput(format!(
                 "{name} is new, as {source} has none that fits, and would stay random; take it out of `optimizer.freeze`"
@@ -133,19 +125,31 @@ impl Donor {
     pub fn give(&self, mixture: &Mixture, store: &Store, writer: &mut Writer) -> Result<()> {
         let (config, transfer) = (writer.run().description.config.clone(), writer.run().description.init.clone());
         let transfer = transfer.expect("a run with a donor records it");
-        let [theirs, ours] = [self.trained.model(), config.model.clone()].map(Fact::new);
-        transfer.lines(ours.parameters(), &config).iter().for_each(|line| tracing::info!("{line}"));
+        let [theirs, ours] = [self.trained.model(), config.model.clone()].map(|model| model.parameters());
+        transfer.lines(&ours, &config).iter().for_each(|line| tracing::info!("{line}"));
         for dataset in mixture.datasets().iter().filter(|dataset| self.units_like(dataset).is_none()) {
             tracing::info!("{} is of another robot, whose columns take the places of the first one's", dataset.url());
         }
-        let names = theirs.parameters().iter().map(|parameter| &parameter.name);
+        let names = theirs.iter().map(|parameter| &parameter.name);
         let mut weights: HashMap<_, _> = names.zip(self.trained.weights(false)?).collect();
         weights.retain(|name, _| transfer.loaded.contains(name));
-        save_first_weights(store, &Layout::new(ours.parameters(), config.collective.bucket_mb), |parameter| {
+        save_first_weights(store, &Layout::new(&ours, config.collective.bucket_mb), |parameter| {
             writer.tend()?;
             Ok(weights.remove(&parameter.name).unwrap_or_else(|| initial_values(config.seed, parameter)))
         })
     }
+}
+
+/// Depth may differ, and so may a force stage that only one of them has.
+fn check_alike(then: &Model, now: &Model, source: &str) -> Result<()> {
+    require!(then.family() == now.family(), "{source} is of the family {}; use a config of that", then.family());
+    let [then, now] = [then, now].map(|model| serde_json::json!(model));
+    let compared = if then["use_force"] == true && now["use_force"] == true { 5 } else { 3 };
+    let others = ["dim", "heads", "ffn", "force_dim", "force_heads"].into_iter().take(compared);
+    let others = others.filter(|key| then[key] != now[key]).map(|key| format!("model.{key} = {}", then[key]));
+    let others = others.collect::<Vec<_>>().join(", ");
+    require!(others.is_empty(), "{source} is a model of another size; use the config that it had, with {others}");
+    Ok(())
 }
 
 impl Transfer {

@@ -1,7 +1,6 @@
 //! Where a job begins: afresh, at another run's checkpoint, or at its own.
 
 use lockstep_dataset::{Mixture, Store};
-use lockstep_models::fact::Fact;
 
 use super::branch::Parent;
 use super::description::{self, Change};
@@ -69,7 +68,7 @@ impl Start {
         description.config.data.settle(&inherited, self.checkpoints.first().map_or(0, Checkpoint::step))?;
         description.origin = parent.as_ref().map(|parent| parent.origin(&description.course()));
         if let Some((origin, checkpoint)) = description.origin.as_ref().zip(self.checkpoints.first()) {
-            checkpoint.check_fits(Fact::new(description.config.model.clone()).parameters(), &origin.run)?;
+            checkpoint.check_fits(&description.config.model.parameters(), &origin.run)?;
             let (steps, step) = (description.config.steps, origin.step);
             require!(steps > step, "--from is at step {step}, and the schedule ends at {steps}; give more --steps");
         }
@@ -110,7 +109,7 @@ impl Start {
              use the same settings as before or a new --run, or add --accept-changes if it is meant",
             what.join(", ")
         );
-        newest.check_fits(Fact::new(description.config.model.clone()).parameters(), run)?;
+        newest.check_fits(&description.config.model.parameters(), run)?;
         self.has_changed = !what.is_empty();
         description.changes.extend(self.has_changed.then(|| Change { after_step: newest.step(), what, before }));
         Ok(())

@@ -9,10 +9,10 @@ use plotters::style::register_font;
 
 use super::VideoError;
 
-pub(super) type Canvas<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
+pub type Canvas<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
 
-pub(super) const INK: RGBColor = RGBColor(40, 44, 52);
-pub(super) const FAINT_INK: RGBColor = RGBColor(105, 110, 120);
+pub const INK: RGBColor = RGBColor(40, 44, 52);
+pub const FAINT_INK: RGBColor = RGBColor(105, 110, 120);
 
 const FONT: &str = "DejaVu Sans";
 
@@ -22,19 +22,19 @@ impl<E: std::error::Error + Send + Sync> From<DrawingAreaErrorKind<E>> for Video
     }
 }
 
-pub(super) fn on(picture: &mut RgbImage) -> Canvas<'_> {
+pub fn on(picture: &mut RgbImage) -> Canvas<'_> {
     let size = picture.dimensions();
     BitMapBackend::with_buffer(picture, size).into_drawing_area()
 }
 
-pub(super) fn font(size: i32, colour: RGBColor) -> TextStyle<'static> {
+pub fn font(size: i32, colour: RGBColor) -> TextStyle<'static> {
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| assert!(register_font(FONT, FontStyle::Normal, dejavu::sans::regular()).is_ok()));
     (FONT, size).into_font().color(&colour)
 }
 
 /// Writes one line from `start` on its baseline, cut short at the canvas's right edge. Returns the x where it ends.
-pub(super) fn write(canvas: &Canvas, text: &str, style: &TextStyle, start: (i32, i32)) -> Result<i32, VideoError> {
+pub fn write(canvas: &Canvas, text: &str, style: &TextStyle, start: (i32, i32)) -> Result<i32, VideoError> {
     let room = canvas.dim_in_pixel().0 as i32 - start.0;
     let width = |line: &str| canvas.estimate_text_size(line, style).map(|(width, _)| width as i32);
     let mut line = String::new();
@@ -52,7 +52,7 @@ pub(super) fn write(canvas: &Canvas, text: &str, style: &TextStyle, start: (i32,
 }
 
 /// Copies by rows, which is several times faster than `image`'s pixel by pixel `replace`. `source` must fit.
-pub(super) fn paste(target: &mut RgbImage, source: &RgbImage, (left, top): (u32, u32)) {
+pub fn paste(target: &mut RgbImage, source: &RgbImage, (left, top): (u32, u32)) {
     let bytes = |pixels: u32| 3 * pixels as usize;
     let stride = bytes(target.width());
     for (to, from) in target.chunks_mut(stride).skip(top as usize).zip(source.chunks(bytes(source.width()))) {

@@ -2,8 +2,8 @@
 //!
 //! The font, the H.264 encoder and the MP4 muxer are compiled in, so it needs nothing of the machine.
 
-mod canvas;
-mod mp4;
+pub mod canvas;
+pub mod mp4;
 mod plot;
 mod scene;
 mod select;
@@ -15,7 +15,7 @@ use bytes::Bytes;
 
 pub use takes::{Take, encode_takes};
 
-const FRAMES_PER_SECOND: f64 = 20.0;
+pub const FRAMES_PER_SECOND: f64 = 20.0;
 
 /// Consecutive frames of one episode, with what the policy predicted for them. Every series has one value a frame.
 pub struct Clip {
@@ -65,7 +65,7 @@ pub enum VideoError {
 pub fn encode(clip: &Clip) -> Result<Vec<u8>, VideoError> {
     let frames = clip.frames()?;
     let scene = scene::Scene::new(clip, frames)?;
-    mp4::encode(scene::SIZE, (0..frames).map(|frame| scene.render(frame)))
+    mp4::encode(scene::SIZE, FRAMES_PER_SECOND, (0..frames).map(|frame| scene.render(frame)))
 }
 
 impl Clip {

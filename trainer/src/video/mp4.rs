@@ -6,35 +6,36 @@ use openh264::OpenH264API;
 use openh264::encoder::{Encoder, EncoderConfig, FrameRate, FrameType, MatrixCoefficients, RateControlMode, VuiConfig};
 use openh264::formats::{RgbSliceU8, YUVBuffer};
 
-use super::{FRAMES_PER_SECOND, VideoError};
+use super::VideoError;
 
 /// `width` and `height` are even, and those of every picture.
-pub(super) fn encode(
+pub fn encode(
     (width, height): (u32, u32),
+    rate: f64,
     pictures: impl Iterator<Item = Result<RgbImage, VideoError>>,
 ) -> Result<Vec<u8>, VideoError> {
-    let mut encoder = Encoder::with_api_config(OpenH264API::from_source(), encoder_config())?;
+    let mut encoder = Encoder::with_api_config(OpenH264API::from_source(), encoder_config(rate))?;
     let mut file = Vec::new();
     let mut muxer = MuxerBuilder::new(&mut file)
-        .video(VideoCodec::H264, width, height, FRAMES_PER_SECOND)
+        .video(VideoCodec::H264, width, height, rate)
         .with_fast_start(true)
         .build()?;
     let mut yuv = YUVBuffer::new(width as usize, height as usize);
     for (frame, picture) in pictures.enumerate() {
         yuv.read_rgb8(RgbSliceU8::new(&picture?, (width as usize, height as usize)));
         let coded = encoder.encode(&yuv)?;
-        muxer.write_video(frame as f64 / FRAMES_PER_SECOND, &coded.to_vec(), coded.frame_type() == FrameType::IDR)?;
+        muxer.write_video(frame as f64 / rate, &coded.to_vec(), coded.frame_type() == FrameType::IDR)?;
     }
     muxer.finish()?;
     Ok(file)
 }
 
-fn encoder_config() -> EncoderConfig {
+fn encoder_config(rate: f64) -> EncoderConfig {
     // openh264 converts RGB with the limited-range BT.601 matrix. Untold, a player may assume BT.709 and shift hues.
     let colours = VuiConfig::srgb().full_range(false).matrix_coefficients(MatrixCoefficients::Smpte170M);
     EncoderConfig::new()
         .vui(colours)
-        .max_frame_rate(FrameRate::from_hz(FRAMES_PER_SECOND as f32))
+        .max_frame_rate(FrameRate::from_hz(rate as f32))
         // A constant quantiser: rate control would drop frames and blur the labels.
         .rate_control_mode(RateControlMode::Off)
         .skip_frames(false)

@@ -38,7 +38,7 @@ pub fn encode_takes(scenes: &[Vec<Take>]) -> Result<Vec<u8>, VideoError> {
             Ok(picture)
         })
     });
-    mp4::encode(size, pictures)
+    mp4::encode(size, FRAMES_PER_SECOND, pictures)
 }
 
 fn panel(take: &Take, frame: usize) -> Result<RgbImage, VideoError> {

@@ -9,9 +9,10 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use image::RgbImage;
 
 use super::timeline::{self, Timeline, Window};
-use super::{FILM_HEIGHT, FILM_WIDTH};
+use super::{FILM_HEIGHT, FILM_WIDTH, Playing};
 use crate::error::require;
 use crate::import::recording::Local;
+use crate::nodes::SIDE;
 use crate::views::{VIEW_HEIGHT, VIEW_WIDTH};
 use crate::{Error, Result};
 
@@ -66,7 +67,8 @@ pub fn timelines(name: &str, paths: &[&Path]) -> Result<Vec<Timeline>> {
 }
 
 /// Frames come in presentation order. With `film`, each is also kept as a larger JPEG.
-pub fn decode(path: &Path, window: Option<Window>, film: bool, threads: usize) -> Result<Decoder> {
+pub fn decode(path: &Path, window: Option<Window>, Playing { film, threads, for_nodes }: Playing) -> Result<Decoder> {
+    let (width, height) = if for_nodes { (SIDE as u32, SIDE as u32) } else { (VIEW_WIDTH, VIEW_HEIGHT) };
     let (mut command, mut trim) = (command(), String::new());
     if let Some(Window { seek, start, end }) = window {
         let seek = seek.map(|seek| format!("-seek_timestamp 1 -noaccurate_seek -ss {seek:.6}"));
@@ -81,13 +83,13 @@ pub fn decode(path: &Path, window: Option<Window>, film: bool, threads: usize) -
         command.args(["-map", "0:v:0", "-r", "1", "-vf", &filter]);
         command.args(format.split(' ')).arg(target);
     };
-    add_output(format!("{VIEW_WIDTH}:{VIEW_HEIGHT}"), "-threads 1 -pix_fmt rgb24 -f rawvideo", "-".into());
+    add_output(format!("{width}:{height}"), "-threads 1 -pix_fmt rgb24 -f rawvideo", "-".into());
     let film = film.then(tempfile::tempfile).transpose().map_err(broken)?.map(Local::temporary);
     if let Some(film) = &film {
         let size = format!("{FILM_WIDTH}:{FILM_HEIGHT}:force_original_aspect_ratio=decrease:force_divisible_by=2");
         add_output(size, AS_JPEGS, as_file(&film.path));
     }
-    let picture = RgbImage::new(VIEW_WIDTH, VIEW_HEIGHT);
+    let picture = RgbImage::new(width, height);
     Ok(Decoder { process: Process::start(&mut command)?, picture, frames: 0, film })
 }
 

@@ -4,7 +4,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
 use image::{DynamicImage, RgbImage};
 
-use super::{FILM_HEIGHT, FILM_WIDTH, Frames};
+use super::{FILM_HEIGHT, FILM_WIDTH, Frames, Playing};
 use crate::error::require;
 use crate::import::recording::{Files, Table, refuse_way_out};
 use crate::{Error, Result, pixels, views};
@@ -21,9 +21,10 @@ struct Images<'a, Batches> {
     end: usize,
     view: RgbImage,
     film: Option<Vec<Vec<u8>>>,
+    for_nodes: bool,
 }
 
-pub(super) fn open<'a>(files: &'a Files, table: &'a Table, name: &'a str, film: bool) -> Result<impl Frames + 'a> {
+pub(super) fn open<'a>(files: &'a Files, table: &'a Table, name: &'a str, playing: Playing) -> Result<impl Frames + 'a> {
     require!(table.file.sheet.has(name), "{} has no column {name}, which meta/info.json declares", table.key());
     let batches = table.file.sheet.batches(&[name], table.range.clone(), ROWS_AT_ONCE)?;
     Ok(Images {
@@ -34,7 +35,8 @@ pub(super) fn open<'a>(files: &'a Files, table: &'a Table, name: &'a str, film: 
         batch: None,
         end: 0,
         view: RgbImage::default(),
-        film: film.then(Vec::new),
+        film: playing.film.then(Vec::new),
+        for_nodes: playing.for_nodes,
     })
 }
 
@@ -48,7 +50,7 @@ impl<Batches: Iterator<Item = Result<RecordBatch>>> Frames for Images<'_, Batche
             (self.end, self.batch) = (self.end + batch.num_rows(), Some(batch));
         };
         let picture = self.decode(batch.column(0), batch.num_rows() + row - self.end, row)?;
-        self.view = views::shrink(&picture);
+        self.view = if self.for_nodes { picture.clone() } else { views::shrink(&picture) };
         if let Some(film) = &mut self.film {
             let jpeg = pixels::jpeg(&DynamicImage::from(picture).thumbnail(FILM_WIDTH, FILM_HEIGHT).into_rgb8())?;
             film.resize(self.table.grid.partition_point(|&other| other <= row), jpeg);

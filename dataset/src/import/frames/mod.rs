@@ -23,6 +23,8 @@ pub(super) struct Playing {
     pub film: bool,
     /// For a video's decoder.
     pub threads: usize,
+    /// Whether pictures come at the size of a node's, and not of a view.
+    pub for_nodes: bool,
 }
 
 pub(super) trait Frames {
@@ -43,7 +45,7 @@ pub(super) fn open<'a>(
 ) -> Result<Box<dyn Frames + 'a>> {
     let name = &source.cameras[camera].name;
     Ok(match source.info.features[name].is_in_tables() {
-        true => Box::new(images::open(&source.files, table, name, playing.film)?),
+        true => Box::new(images::open(&source.files, table, name, playing)?),
         false => Box::new(videos::open(source, entry, table, camera, playing)?),
     })
 }

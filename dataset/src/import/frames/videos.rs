@@ -141,7 +141,7 @@ pub(super) fn open<'a>(
     entry: &Entry,
     table: &'a Table,
     camera: usize,
-    Playing { film, threads }: Playing,
+    playing: Playing,
 ) -> Result<impl Frames + use<'a>> {
     let key = ffmpeg::check_installed().and_then(|()| video_key(source, entry, camera))?;
     let (video, window, warning) = match entry.clips.get(camera) {
@@ -155,7 +155,7 @@ pub(super) fn open<'a>(
             (video, Some(window), warning)
         }
     };
-    let decoder = ffmpeg::decode(&video.file.path, window, film, threads)?;
+    let decoder = ffmpeg::decode(&video.file.path, window, playing)?;
     Ok(Playback { source, table, key, decoder, warning, _video: video })
 }
 

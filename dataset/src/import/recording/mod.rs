@@ -13,6 +13,7 @@ mod tasks;
 mod whole;
 
 pub(super) use cache::Cache;
+pub(super) use cells::{scalars, texts_at};
 pub(super) use episodes::{Clip, Entry, read_episodes};
 pub(super) use files::{Files, Local};
 pub(super) use info::{Info, refuse_way_out};

@@ -10,6 +10,7 @@ macro_rules! vectorised {
 mod attention;
 mod functions;
 mod matrix;
+pub mod mixing;
 mod optimizer;
 mod pool;
 mod prefetch;
@@ -19,6 +20,7 @@ mod threads;
 mod tiles;
 mod values;
 
+pub use pool::forget_sizes;
 pub use product::peak_flops;
 pub use values::Blank;
 

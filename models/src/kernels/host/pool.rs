@@ -43,3 +43,8 @@ pub fn keep_share(output: &FloatTensor<Flex>) {
         });
     }
 }
+
+/// For work whose sizes change from one time to the next, where a kept buffer would never fit again.
+pub fn forget_sizes() {
+    POOL.take();
+}

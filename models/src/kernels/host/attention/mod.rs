@@ -1,7 +1,7 @@
 //! Attention for one head of one sample at a time, whose tokens then stay in the cache.
 
 mod head;
-mod softmax;
+pub(super) mod softmax;
 
 use burn::tensor::Tensor;
 

@@ -1,0 +1,160 @@
+//! RoboMME's own files: one for each task, with a group for each episode and in it one for each step.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use hdf5_pure::{File, Group};
+use image::RgbImage;
+
+use super::Recording;
+use crate::episode::Series;
+use crate::error::require;
+use crate::nodes::episode::{Script, Seeing, check_length};
+use crate::nodes::labels::Caption;
+use crate::nodes::{COLUMNS, Node, SIDE};
+use crate::{Error, Result};
+
+/// An episode's id is its number, plus this for each file before its own.
+const IDS_OF_FILE: u64 = 1000;
+
+pub struct Files {
+    source: PathBuf,
+    /// Each one's file and group.
+    episodes: BTreeMap<u64, (PathBuf, String)>,
+}
+
+/// A group, with its name for errors.
+struct Place {
+    group: Group,
+    name: String,
+}
+
+fn is_hdf5(path: &Path) -> bool {
+    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    !is_hidden && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("h5") || end.eq_ignore_ascii_case("hdf5"))
+}
+
+fn unreadable(name: impl std::fmt::Display, error: hdf5_pure::Error) -> Error {
+    Error::Invalid(format!("cannot read {name} as RoboMME's HDF5 ({error}); restore the file"))
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open_streaming(path).map_err(|error| unreadable(path.display(), error))
+}
+
+impl Files {
+    /// `None` unless `source` is such a file, or a folder of them.
+    pub fn find(source: &str) -> Result<Option<Files>> {
+        let path = Path::new(source);
+        require!(!is_hdf5(path) || !source.contains("://"), "HDF5 is read from this machine's disk; download {source}");
+        let inside = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut files: Vec<_> = inside.chain([path.into()]).filter(|file| is_hdf5(file) && !file.is_dir()).collect();
+        if files.is_empty() || path.join("meta/info.json").exists() {
+            return Ok(None);
+        }
+        files.sort();
+        let mut episodes = BTreeMap::new();
+        for (first, file) in (0..).step_by(IDS_OF_FILE as usize).zip(files) {
+            let names = open(&file)?.root().groups().map_err(|error| unreadable(file.display(), error))?;
+            let numbered = names.into_iter().filter_map(|name| Some((number(&name, "episode_")?, name)));
+            let numbered = BTreeMap::from_iter(numbered);
+            require!(
+                numbered.last_key_value().is_some_and(|(&last, _)| last < IDS_OF_FILE),
+                "{} must have groups named episode_0 to episode_{}",
+                file.display(),
+                IDS_OF_FILE - 1
+            );
+            episodes.extend(numbered.into_iter().map(|(number, name)| (first + number, (file.clone(), name))));
+        }
+        Ok(Some(Files { source: std::path::absolute(path).unwrap_or(path.into()), episodes }))
+    }
+
+    /// The episode, and its steps in order.
+    fn steps(&self, id: u64) -> Result<(Place, Vec<Place>)> {
+        let (path, group) = &self.episodes[&id];
+        let name = format!("{}:{group}", path.file_name().unwrap_or_default().display());
+        let group = open(path)?.group(group).map_err(|error| unreadable(&name, error))?;
+        let mut steps = BTreeMap::new();
+        for (own, group) in group.iter_groups().map_err(|error| unreadable(&name, error))? {
+            steps.extend(number(&own, "timestep_").map(|number| (number, Place { group, name: format!("{name}/{own}") })));
+        }
+        check_length(steps.len())?;
+        if let Some((before, _)) = steps.keys().zip(steps.keys().skip(1)).find(|&(before, after)| before + 1 != *after) {
+            return Err(Error::Invalid(format!("{name} has no timestep_{}; restore the file", before + 1)));
+        }
+        Ok((Place { group, name }, steps.into_values().collect()))
+    }
+}
+
+fn number(name: &str, prefix: &str) -> Option<u64> {
+    name.strip_prefix(prefix)?.parse().ok()
+}
+
+impl Place {
+    /// `path` is a group, a slash and a dataset. It is read only if it has one of these numbers of values.
+    fn read<T>(
+        &self,
+        path: &str,
+        counts: std::ops::RangeInclusive<u64>,
+        read: impl Fn(&hdf5_pure::Dataset) -> std::result::Result<Vec<T>, hdf5_pure::Error>,
+    ) -> Result<Vec<T>> {
+        let (name, (group, own)) = (format!("{}/{path}", self.name), path.split_once('/').expect("it has a slash"));
+        let dataset = self.group.group(group).and_then(|group| group.dataset(own));
+        let dataset = dataset.map_err(|error| unreadable(&name, error))?;
+        let shape = dataset.shape().map_err(|error| unreadable(&name, error))?;
+        let count = shape.iter().fold(1, |count: u64, &length| count.saturating_mul(length));
+        require!(counts.contains(&count), "{name} has the shape {shape:?}, which is not RoboMME's");
+        read(&dataset).map_err(|error| unreadable(&name, error))
+    }
+
+    fn numbers(&self, path: &str, count: u64) -> Result<Vec<f32>> {
+        self.read(path, count..=count, hdf5_pure::Dataset::read_f32)
+    }
+
+    /// The first, if there are several wordings.
+    fn text(&self, path: &str) -> Result<String> {
+        Ok(self.read(path, 1..=1000, hdf5_pure::Dataset::read_string)?.into_iter().next().unwrap_or_default())
+    }
+
+    fn flag(&self, path: &str) -> Result<bool> {
+        Ok(self.read(path, 1..=1, hdf5_pure::Dataset::read_raw)?.iter().any(|&byte| byte != 0))
+    }
+
+    fn picture(&self, path: &str) -> Result<RgbImage> {
+        let levels = (3 * SIDE * SIDE) as u64;
+        let bytes = self.read(path, levels..=levels, hdf5_pure::Dataset::read_raw)?;
+        require!(bytes.len() as u64 == levels, "{}/{path} is not of the type uint8", self.name);
+        Ok(RgbImage::from_raw(SIDE as u32, SIDE as u32, bytes).expect("it has this size"))
+    }
+}
+
+impl Recording for Files {
+    fn url(&self) -> String {
+        self.source.display().to_string()
+    }
+
+    fn ids(&self) -> Vec<u64> {
+        self.episodes.keys().copied().collect()
+    }
+
+    fn script(&self, id: u64) -> Result<Script> {
+        let (episode, steps) = self.steps(id)?;
+        let ([mut states, mut actions], mut captions) = ([COLUMNS; 2].map(Series::new), Vec::new());
+        let mut demo_frames = 0;
+        for (frame, step) in steps.iter().enumerate() {
+            states.values.extend(step.numbers("obs/joint_state", 7)?);
+            states.values.push(step.numbers("obs/gripper_state", 2)?[0]);
+            actions.values.extend(step.numbers("action/joint_action", 8)?);
+            demo_frames += usize::from(frame == demo_frames && step.flag("info/is_video_demo")?);
+            let (simple, grounded) = (step.text("info/simple_subgoal")?, step.text("info/grounded_subgoal")?);
+            captions.push(Caption { simple, grounded, is_boundary: step.flag("info/is_subgoal_boundary")? });
+        }
+        Script::new(episode.text("setup/task_goal")?, [states, actions], &captions, demo_frames)
+    }
+
+    fn nodes(&self, id: u64, script: &Script, see: Seeing, held_out: bool) -> Result<Vec<Node>> {
+        let (_, steps) = self.steps(id)?;
+        let pictures = |frame: usize| Ok([steps[frame].picture("obs/front_rgb")?, steps[frame].picture("obs/wrist_rgb")?]);
+        script.nodes(pictures, see, held_out)
+    }
+}

@@ -1,0 +1,234 @@
+//! Converts RoboMME's episodes into nodes. As in any import, each finished episode leaves a receipt, so the work can be
+//! shared and taken up again.
+
+mod cached;
+mod hdf5;
+mod lerobot;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::receipts::{self, Outcome, Receipt, Receipts, Written};
+use super::{DryRun, ImportOptions, Part, unusable_of};
+use crate::error::require;
+use crate::manifest::{self, hash_of};
+use crate::nodes::episode::{Script, Seeing, robot};
+use crate::nodes::{Node, PatchEncoder, STRIDE, Watcher, describe};
+use crate::tally::Tally;
+use crate::workers::in_parallel;
+use crate::writer::{Writer, occupied};
+use crate::{Dataset, Error, Progress, Result, Skipped, Store, TextEncoder};
+use cached::Cache;
+
+const JOINTS: [&str; 8] = ["joint_1", "joint_2", "joint_3", "joint_4", "joint_5", "joint_6", "joint_7", "gripper"];
+
+pub struct NodeOptions {
+    /// Of these, `holdout`, `skip_bad`, `cameras` and the columns apply.
+    pub import: ImportOptions,
+    /// The episodes to hold out, in place of the last ones.
+    pub held_out: Vec<u64>,
+    pub part: Option<Part>,
+}
+
+pub enum Features {
+    Encoded(Arc<dyn PatchEncoder>, Arc<dyn TextEncoder>),
+    /// A folder or a URL with one safetensors file for each episode.
+    Precomputed(String),
+}
+
+/// Episodes are named by their ids. An [`Error::Invalid`] makes one unusable.
+trait Recording: Sync {
+    fn url(&self) -> String;
+
+    /// Ascending.
+    fn ids(&self) -> Vec<u64>;
+
+    fn script(&self, id: u64) -> Result<Script>;
+
+    fn nodes(&self, id: u64, script: &Script, see: Seeing, held_out: bool) -> Result<Vec<Node>>;
+}
+
+enum Eyes<'a> {
+    Encoded(&'a Arc<dyn PatchEncoder>, &'a dyn TextEncoder),
+    Cached(Cache),
+}
+
+struct Job<'a> {
+    recording: Box<dyn Recording>,
+    eyes: Eyes<'a>,
+    options: &'a NodeOptions,
+    held_out: Vec<u64>,
+    writer: Writer,
+    receipts: Receipts,
+}
+
+/// Imports RoboMME's HDF5 files or its LeRobot dataset. Returns `None` while other parts have yet to finish.
+/// `features` is called once the recording is known to be usable, as it may download weights.
+pub fn import(
+    source: &str,
+    out: &str,
+    options: &NodeOptions,
+    features: impl FnOnce() -> Result<Features>,
+    progress: Progress,
+) -> Result<Option<Dataset>> {
+    let (store, recording) = (Store::open(out)?, open(source, &options.import)?);
+    if manifest::newest(&store)?.is_some() {
+        return Err(occupied(&store));
+    }
+    let (ids, held_out) = (recording.ids(), held_out(&*recording, options)?);
+    let own = options.part.unwrap_or(Part::WHOLE).of(&ids);
+    let scripts = in_parallel(own, |&id| Ok((id, usable(recording.script(id))?)))?;
+    let skipped = skipped(&scripts);
+    if !skipped.is_empty() && (!options.import.skip_bad || skipped.len() == ids.len()) {
+        return Err(unusable_of(&recording.url(), ids.len(), &skipped, skipped.len() < ids.len()));
+    }
+
+    let features = features()?;
+    let (encoder, eyes) = match &features {
+        Features::Encoded(patches, text) => (describe(&**patches), Eyes::Encoded(patches, &**text)),
+        Features::Precomputed(url) => Cache::open(url).map(|cache| (cache.encoder(), Eyes::Cached(cache)))?,
+    };
+    let receipts = Receipts::new(&store, &hash_of(&(env!("CARGO_PKG_VERSION"), &encoder, recording.url(), &ids)));
+    let writer = Writer::new(store, robot("panda", JOINTS), encoder, STRIDE)?;
+    let job = Job { recording, eyes, options, held_out, writer, receipts };
+    job.convert_all(&scripts, progress)?;
+    job.finish()
+}
+
+/// What an import would find, without decoding a picture.
+pub fn dry_run(source: &str, options: &NodeOptions) -> Result<DryRun> {
+    let recording = open(source, &options.import)?;
+    let scripts = in_parallel(&recording.ids(), |&id| Ok((id, usable(recording.script(id))?)))?;
+    let nodes: Vec<_> = scripts.iter().flat_map(|(_, script)| script).map(|one| one.frames().div_ceil(STRIDE)).collect();
+    let mut lines = vec![
+        format!("usable       {} episodes, {} nodes", nodes.len(), nodes.iter().sum::<usize>()),
+        format!("held out     {:?}", held_out(&*recording, options)?),
+    ];
+    lines.extend(skipped(&scripts).iter().map(|skip| format!("unusable     episode {}: {}", skip.episode, skip.reason)));
+    Ok(DryRun { lines })
+}
+
+fn open(source: &str, options: &ImportOptions) -> Result<Box<dyn Recording>> {
+    let foreign = [
+        ("--append", options.append),
+        ("--stride", options.stride != 1),
+        ("--actions", options.actions.is_some()),
+        ("--touch-column", options.touch_column.is_some()),
+    ];
+    for (flag, is_given) in foreign {
+        require!(!is_given, "{flag} does not apply to a dataset of nodes; leave it out");
+    }
+    Ok(match hdf5::Files::find(source)? {
+        Some(files) => Box::new(files),
+        None => Box::new(lerobot::LeRobot::open(source, options)?),
+    })
+}
+
+fn held_out(recording: &dyn Recording, options: &NodeOptions) -> Result<Vec<u64>> {
+    let (ids, url) = (recording.ids(), recording.url());
+    if let Some(id) = options.held_out.iter().find(|id| !ids.contains(id)) {
+        let (first, last) = (ids[0], ids[ids.len() - 1]);
+        return Err(Error::Invalid(format!("--holdout-ids has {id}, but {url} has only some of {first} to {last}")));
+    }
+    let last = &ids[ids.len().saturating_sub(options.import.held_out_of(ids.len()))..];
+    let held_out = if options.held_out.is_empty() { last } else { &options.held_out };
+    require!(ids.iter().any(|id| !held_out.contains(id)), "none of {url}'s episodes is left to train on; hold out fewer");
+    Ok(held_out.into())
+}
+
+/// Else why it is not.
+type Usable<T> = std::result::Result<T, String>;
+
+fn usable<T>(outcome: Result<T>) -> Result<Usable<T>> {
+    match outcome {
+        Err(Error::Invalid(reason)) => Ok(Err(reason)),
+        other => other.map(Ok),
+    }
+}
+
+fn skipped(scripts: &[(u64, Usable<Script>)]) -> Vec<Skipped> {
+    let skip = |(id, script): &(u64, Usable<Script>)| Some(Skipped { episode: *id, reason: script.as_ref().err()?.clone() });
+    scripts.iter().filter_map(skip).collect()
+}
+
+impl Job<'_> {
+    /// What a receipt must agree on.
+    fn place(&self, id: u64) -> String {
+        hash_of(&(id, self.held_out.contains(&id)))
+    }
+
+    fn convert_all(&self, scripts: &[(u64, Usable<Script>)], progress: Progress) -> Result<()> {
+        let (listing, done) = (self.receipts.list()?, AtomicU64::new(0));
+        progress(0, scripts.len() as u64);
+        let convert = |&(id, ref script): &(u64, Usable<Script>)| {
+            let (files, contents) = (self.place(id), script.as_ref().ok().map(Script::hash));
+            let is_done = |then: Receipt| then.contents == contents && matches!(then.outcome, Outcome::Written(_));
+            if !listing.get(id, &files)?.is_some_and(is_done) {
+                let written = script.as_ref().map_or_else(|reason| Ok(Err(reason.clone())), |script| usable(self.convert(id, script)))?;
+                let outcome = match written {
+                    Ok(written) => Outcome::Written(written.into()),
+                    Err(reason) if self.options.import.skip_bad => Outcome::Skipped(reason),
+                    Err(reason) => return Err(self.unusable(&[Skipped { episode: id, reason }], true)),
+                };
+                self.receipts.put(id, &Receipt { files, contents, outcome })?;
+            }
+            progress(done.fetch_add(1, Relaxed) + 1, scripts.len() as u64);
+            Ok(())
+        };
+        in_parallel(scripts, convert).map(drop)
+    }
+
+    fn convert(&self, id: u64, script: &Script) -> Result<Written> {
+        let (held_out, recording, writer) = (self.held_out.contains(&id), &self.recording, &self.writer);
+        let nodes = match &self.eyes {
+            Eyes::Encoded(encoder, _) => {
+                let mut watcher = Watcher::new(Arc::clone(encoder));
+                recording.nodes(id, script, &mut |frame, front, wrist| watcher.see(frame, front, wrist), held_out)?
+            }
+            Eyes::Cached(cache) => {
+                let features = cache.episode(id, script.frames().div_ceil(STRIDE))?;
+                recording.nodes(id, script, &mut |frame, front, _| features.sight(frame, front), held_out)?
+            }
+        };
+        let tally = (!held_out).then(|| self.receipts.put_tally(writer, id, &script.tally(&writer.robot)));
+        let shard = writer.write_nodes(id, script, &nodes, held_out)?;
+        Ok(Written { shard, tally: tally.transpose()?, warnings: Vec::new() })
+    }
+
+    fn unusable(&self, skipped: &[Skipped], could_skip: bool) -> Error {
+        unusable_of(&self.recording.url(), self.recording.ids().len(), skipped, could_skip)
+    }
+
+    fn finish(&self) -> Result<Option<Dataset>> {
+        let (listing, store) = (self.receipts.list()?, &self.writer.store);
+        let (mut shards, mut skipped, mut tally) = (Vec::new(), Vec::new(), Tally::default());
+        for id in self.recording.ids() {
+            match listing.get(id, &self.place(id))?.map(|receipt| receipt.outcome) {
+                None => return Ok(None),
+                Some(Outcome::Skipped(reason)) => skipped.push(Skipped { episode: id, reason }),
+                Some(Outcome::Written(written)) => {
+                    if let Some(file) = &written.tally {
+                        tally.merge(&Tally::from_bytes(&file.read(store)?, store.url(&file.key))?);
+                    }
+                    shards.push(written.shard);
+                }
+            }
+        }
+        if shards.iter().all(|shard| shard.held_out) {
+            return Err(self.unusable(&skipped, false));
+        }
+        let mut manifest = match &self.eyes {
+            Eyes::Encoded(_, text) => self.writer.manifest_of_nodes(shards, &tally, *text)?,
+            Eyes::Cached(cache) => {
+                let episodes = HashMap::from_iter(shards.iter().rev().map(|shard| (shard.task.clone(), shard.episode)));
+                self.writer.manifest_of_nodes(shards, &tally, &cache.wording(episodes))?
+            }
+        };
+        manifest.skipped = skipped;
+        // Parts that finish together write the same manifest.
+        let dataset = self.writer.commit(manifest, 1)?;
+        receipts::remove_all(store);
+        Ok(Some(dataset))
+    }
+}

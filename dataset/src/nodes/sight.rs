@@ -1,0 +1,130 @@
+//! What the cameras give at one node, and the networks' inputs from it. Import, training and serving all use this.
+
+use std::f32::consts::PI;
+use std::sync::Arc;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use image::RgbImage;
+
+use super::tracker::{self, Tracker};
+use super::{GRID, Point, SIDE, SLOTS, STRIDE, distance, normalised};
+use crate::Encoder;
+
+/// The side of an entity's patch, in pixels.
+const PATCH: usize = 12;
+const OCTAVES: usize = 8;
+/// Brings a typical motion to the size of an entity's other inputs.
+const MOTION_SCALE: f32 = 4.0;
+
+pub trait PatchEncoder: Send + Sync {
+    /// Its kind, a dash, and what tells it from others of the kind.
+    fn identity(&self) -> String;
+
+    fn width(&self) -> usize;
+
+    /// `[SLOTS, width]`
+    fn encode(&self, picture: &RgbImage) -> Vec<f32>;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sight {
+    /// `[SLOTS, width]`
+    pub front: Vec<f16>,
+    pub wrist: Vec<f16>,
+    /// One for each entity.
+    pub tracks: Vec<Point>,
+    pub visible: Vec<bool>,
+    /// The front camera's.
+    pub picture: RgbImage,
+}
+
+/// Follows one episode's pictures, which must be 256 × 256.
+pub struct Watcher {
+    encoder: Arc<dyn PatchEncoder>,
+    tracker: Option<Tracker>,
+}
+
+/// What a dataset records of this encoder, together with the built-in tracker.
+pub fn describe(encoder: &dyn PatchEncoder) -> Encoder {
+    let identity = encoder.identity();
+    let name = identity.split('-').next().unwrap_or_default().into();
+    Encoder { name, identity: format!("{identity}+{}/{STRIDE}", tracker::IDENTITY), latent: [encoder.width(), GRID, GRID] }
+}
+
+/// 32 sines and cosines of a normalised point.
+pub fn fourier(point: Point) -> impl Iterator<Item = f32> {
+    let angles = point.into_iter().flat_map(|value| (0..OCTAVES).map(move |octave| (1 << octave) as f32 * PI * value));
+    angles.flat_map(|angle| [libm::sinf(angle), libm::cosf(angle)])
+}
+
+/// A Gaussian of the distance, which is 1 where that is 0.
+pub fn nearness(a: Point, b: Point, sigma: f32) -> f32 {
+    libm::expf(-0.5 * (distance(a, b) / sigma).powi(2))
+}
+
+impl Watcher {
+    pub fn new(encoder: Arc<dyn PatchEncoder>) -> Watcher {
+        Watcher { encoder, tracker: None }
+    }
+
+    /// For every frame.
+    pub fn track(&mut self, front: &RgbImage) {
+        match &mut self.tracker {
+            Some(tracker) => tracker.advance(front),
+            None => self.tracker = Some(Tracker::start(front)),
+        }
+    }
+
+    /// Of the frame that was tracked last, rounded as a dataset stores it.
+    pub fn sight(&self, picture: RgbImage, wrist: &RgbImage) -> Sight {
+        let encode = |picture| self.encoder.encode(picture).into_iter().map(f16::from_f32).collect();
+        let Tracker { points, visible, .. } = self.tracker.as_ref().expect("a frame has been tracked");
+        Sight { front: encode(&picture), wrist: encode(wrist), tracks: points.clone(), visible: visible.clone(), picture }
+    }
+}
+
+impl Sight {
+    /// `[grid², width]`: the front camera's features, averaged down to a grid that divides 9.
+    pub fn front_slots(&self, grid: usize) -> Vec<f32> {
+        averaged(&self.front, grid)
+    }
+
+    pub fn wrist_slots(&self, grid: usize) -> Vec<f32> {
+        averaged(&self.wrist, grid)
+    }
+
+    /// Appends an entity's 901 inputs: its patch now and at the first node, its motion, whether it shows, and where.
+    pub fn add_entity(&self, entity: usize, [first, previous]: [&Sight; 2], inputs: &mut Vec<f32>) {
+        [self, first].iter().for_each(|sight| sight.add_crop(sight.tracks[entity], PATCH, inputs));
+        let now = normalised(self.tracks[entity]);
+        for then in [previous, first].map(|sight| normalised(sight.tracks[entity])) {
+            inputs.extend([0, 1].map(|axis| MOTION_SCALE * (now[axis] - then[axis])));
+        }
+        inputs.push(f32::from(self.visible[entity]));
+        inputs.extend(fourier(now));
+    }
+
+    /// Appends `[side, side, 3]` levels from -1 to 1 around a point, with zeros beyond the picture.
+    pub fn add_crop(&self, centre: Point, side: usize, levels: &mut Vec<f32>) {
+        let [top, left] = centre.map(|pixel| (pixel.round() as i16) as isize - side as isize / 2);
+        let within = |at: isize| at.clamp(0, SIDE as isize) as usize;
+        let (columns, start) = (within(left)..within(left + side as isize), levels.len());
+        levels.resize(start + 3 * side * side, 0.0);
+        for row in (within(top)..within(top + side as isize)).filter(|_| !columns.is_empty()) {
+            let place = (row as isize - top) as usize * side + (columns.start as isize - left) as usize;
+            let line = &self.picture.as_raw()[3 * (row * SIDE + columns.start)..][..3 * columns.len()];
+            levels[start + 3 * place..].iter_mut().zip(line).for_each(|(to, &level)| *to = f32::from(level) / 127.5 - 1.0);
+        }
+    }
+}
+
+fn averaged(features: &[f16], grid: usize) -> Vec<f32> {
+    let (features, width, merged) = (features.to_f32_vec(), features.len() / SLOTS, GRID / grid);
+    let (mut means, share) = (vec![0.0; grid * grid * width], 1.0 / (merged * merged) as f32);
+    for (slot, values) in features.chunks_exact(width).enumerate() {
+        let mean = &mut means[(slot / GRID / merged * grid + slot % GRID / merged) * width..];
+        mean.iter_mut().zip(values).for_each(|(mean, value)| *mean += share * value);
+    }
+    means
+}

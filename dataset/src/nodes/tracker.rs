@@ -1,0 +1,142 @@
+//! Follows 192 points of the first picture's foreground. It knows RoboMME's colours: a wooden table, a grey robot,
+//! purple targets, and red, green and blue cubes.
+
+use image::RgbImage;
+
+use super::flow::Pyramid;
+use super::{ENTITIES, Point, SIDE, distance};
+
+/// Changes whenever the tracks would.
+pub(super) const IDENTITY: &str = "lk-1";
+/// Above this row lies what is behind the table.
+const FIRST_ROW: usize = 14;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Colour {
+    Background,
+    Grey,
+    Purple,
+    Red,
+    Green,
+    Blue,
+}
+
+pub(super) struct Tracker {
+    /// The first few alone already cover the foreground.
+    pub points: Vec<Point>,
+    pub visible: Vec<bool>,
+    colours: Vec<Colour>,
+    before: Pyramid,
+}
+
+impl Tracker {
+    pub fn start(picture: &RgbImage) -> Tracker {
+        let mut candidates: Vec<Point> = interior(picture, |colour| colour != Colour::Background);
+        if candidates.is_empty() {
+            candidates = pixels().map(|pixel| pixel.map(|index| index as f32)).collect();
+        }
+        let points = farthest_apart(&candidates);
+        let colours = points.iter().map(|&point| colour_under(picture, point)).collect();
+        Tracker { points, visible: vec![true; ENTITIES], colours, before: Pyramid::of(picture) }
+    }
+
+    pub fn advance(&mut self, picture: &RgbImage) {
+        let (now, mut of_cubes) = (Pyramid::of(picture), [None, None, None]);
+        for ((point, visible), &colour) in self.points.iter_mut().zip(&mut self.visible).zip(&self.colours) {
+            let is_own = |point: &Point| colour_under(picture, *point) == colour;
+            *point = visible.then(|| self.before.follow(*point, &now)).flatten().filter(is_own).unwrap_or(*point);
+            *visible = is_own(point);
+            let cube = [Colour::Red, Colour::Green, Colour::Blue].iter().position(|&cube| cube == colour);
+            if let Some(cube) = cube.filter(|_| !*visible) {
+                let inside = of_cubes[cube].get_or_insert_with(|| interior(picture, |other| other == colour));
+                let nearest = inside.iter().min_by(|a, b| distance(**a, *point).total_cmp(&distance(**b, *point)));
+                (*point, *visible) = nearest.map_or((*point, false), |&nearest| (nearest, true));
+            }
+        }
+        self.before = now;
+    }
+}
+
+fn pixels() -> impl Iterator<Item = [usize; 2]> {
+    (1..SIDE - 1).flat_map(|row| (1..SIDE - 1).map(move |column| [row, column]))
+}
+
+/// The wanted pixels whose eight neighbours have their colour.
+fn interior(picture: &RgbImage, is_wanted: impl Fn(Colour) -> bool) -> Vec<Point> {
+    let is_inside = |&[row, column]: &[usize; 2]| {
+        let own = colour_at(picture, row, column);
+        is_wanted(own) && (0..9).all(|at| colour_at(picture, row + at / 3 - 1, column + at % 3 - 1) == own)
+    };
+    pixels().filter(is_inside).map(|pixel| pixel.map(|index| index as f32)).collect()
+}
+
+fn farthest_apart(candidates: &[Point]) -> Vec<Point> {
+    let (mut points, mut gaps) = (vec![candidates[0]], vec![f32::INFINITY; candidates.len()]);
+    while points.len() < ENTITIES {
+        let newest = points[points.len() - 1];
+        gaps.iter_mut().zip(candidates).for_each(|(gap, &candidate)| *gap = gap.min(distance(candidate, newest)));
+        points.push(candidates[(0..gaps.len()).max_by(|&a, &b| gaps[a].total_cmp(&gaps[b])).unwrap_or(0)]);
+    }
+    points
+}
+
+fn colour_under(picture: &RgbImage, point: Point) -> Colour {
+    let is_inside = point.iter().all(|pixel| (0.0..=(SIDE - 1) as f32).contains(pixel));
+    if is_inside { colour_at(picture, point[0].round() as usize, point[1].round() as usize) } else { Colour::Background }
+}
+
+/// By saturation and hue.
+fn colour_at(picture: &RgbImage, row: usize, column: usize) -> Colour {
+    let [r, g, b] = picture[(column as u32, row as u32)].0.map(i32::from);
+    let (most, spread) = (r.max(g).max(b), r.max(g).max(b) - r.min(g).min(b));
+    if row < FIRST_ROW {
+        return Colour::Background;
+    }
+    if 5 * spread < most.max(1) {
+        return Colour::Grey;
+    }
+    let sixths = match most {
+        _ if most == r => g - b + 6 * spread,
+        _ if most == g => b - r + 2 * spread,
+        _ => r - g + 4 * spread,
+    };
+    match 60 * sixths / spread % 360 {
+        ..8 | 330.. => Colour::Red,
+        8..70 => Colour::Background,
+        70..180 => Colour::Green,
+        180..260 => Colour::Blue,
+        260..330 => Colour::Purple,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A shaded grey ball, and a red square unless it is hidden.
+    fn scene(ball: Point, square: Option<Point>) -> RgbImage {
+        RgbImage::from_fn(SIDE as u32, SIDE as u32, |x, y| {
+            let here = [y as f32, x as f32];
+            match distance(here, ball) {
+                _ if square.is_some_and(|square| distance(here, square) < 6.0) => [220, 20, 20].into(),
+                off if off < 12.0 => [(255.0 - off * off) as u8; 3].into(),
+                _ => [120, 80, 40].into(),
+            }
+        })
+    }
+
+    #[test]
+    fn points_move_with_their_object_and_find_a_cube_again_after_it_was_hidden() {
+        let mut tracker = Tracker::start(&scene([60.0, 60.0], Some([200.0, 50.0])));
+        let first = tracker.points.clone();
+        let (ball, square): (Vec<_>, Vec<_>) = (0..ENTITIES).partition(|&at| first[at][0] < 128.0);
+        assert!(!square.is_empty() && square[0] < 2);
+        (1..=10).for_each(|step| tracker.advance(&scene([60.0 + 1.5 * step as f32, 60.0 + 3.0 * step as f32], None)));
+        let error = |&at: &usize| distance(tracker.points[at], [first[at][0] + 15.0, first[at][1] + 30.0]);
+        assert!(ball.iter().filter(|at| error(at) < 1.5).count() > ball.len() * 9 / 10);
+        assert!(square.iter().all(|&at| !tracker.visible[at] && distance(tracker.points[at], first[at]) < 1.0));
+
+        tracker.advance(&scene([75.0, 90.0], Some([150.0, 200.0])));
+        assert!(square.iter().all(|&at| tracker.visible[at] && distance(tracker.points[at], [150.0, 200.0]) < 6.0));
+    }
+}

@@ -1,0 +1,79 @@
+//! How a subgoal reaches the action head: as a mark on the image tokens, as the fovea's tokens, and as three tokens that
+//! every block reads.
+
+use burn::tensor::Tensor;
+
+use super::fovea::Fovea;
+use super::{COLUMNS, ControllerConfig, SLOTS, Situation};
+use crate::Weights;
+use crate::layers::{LayerNorm, Linear, Mlp};
+use crate::ops::{in_rows, joined, rows};
+use crate::parameters::{Init, Param, Scope};
+use crate::planner::{KINDS, ORDINALS};
+
+const FOURIER: usize = 32;
+
+pub struct Conditioning {
+    config: ControllerConfig,
+    image_norm: LayerNorm,
+    text_norm: LayerNorm,
+    mark: Param<2>,
+    fovea: Fovea,
+    /// On the one-hot kind and ordinal it is the sum of two embeddings.
+    step: Linear,
+    point: Mlp,
+    goal: Mlp,
+    /// The point and the goal token of a subgoal without a point.
+    absent: [Param<2>; 2],
+}
+
+pub struct Context {
+    pub state: Tensor<2>,
+    pub text: Tensor<2>,
+    pub text_mask: Tensor<1>,
+    /// Each sample's front, wrist and fovea tokens.
+    pub images: Tensor<2>,
+    pub image_mask: Tensor<1>,
+    pub memory: Tensor<2>,
+}
+
+impl Conditioning {
+    pub fn new(mut scope: Scope, config: &ControllerConfig) -> Self {
+        let &ControllerConfig { vision_dim, text_dim, memory_dim, .. } = config;
+        Self {
+            config: config.clone(),
+            image_norm: LayerNorm::new(scope.child("image_norm"), vision_dim),
+            text_norm: LayerNorm::new(scope.child("text_norm"), text_dim),
+            mark: scope.plain("mark", [1, vision_dim], Init::Constant(0.0)),
+            fovea: Fovea::new(scope.child("fovea"), vision_dim),
+            step: Linear::new(scope.child("step"), KINDS + ORDINALS + text_dim, memory_dim),
+            point: Mlp::new(scope.child("point"), FOURIER, memory_dim, memory_dim),
+            goal: Mlp::new(scope.child("goal"), 2 * vision_dim, memory_dim, memory_dim),
+            absent: ["no_point", "no_goal"].map(|name| scope.embedding(name, [1, memory_dim])),
+        }
+    }
+
+    pub fn forward(&self, w: &Weights, seen: Situation<Tensor<1>>) -> Context {
+        let (ControllerConfig { vision_dim, text_dim, .. }, [samples]) = (self.config, seen.has_point.dims());
+        let [front, wrist] = [seen.front, seen.wrist].map(|x| self.image_norm.forward(w, in_rows(x, vision_dim)));
+        let (fovea, has_point) = (self.fovea.forward(w, in_rows(seen.fovea, 3)), in_rows(seen.has_point, 1));
+        let mark = seen.mark.reshape([samples, SLOTS, 1]);
+        let by_sample = |x: &Tensor<2>| x.clone().reshape([samples, SLOTS, vision_dim]);
+
+        let near = (by_sample(&front) * mark.clone()).sum_dim(1) / (mark.clone().sum_dim(1) + 1e-6);
+        let goal = self.goal.forward(w, rows(Tensor::cat(vec![by_sample(&fovea).sum_dim(1) / SLOTS as f32, near], 2)));
+        let [point, goal] = [(self.point.forward(w, in_rows(seen.point, FOURIER)), 0), (goal, 1)]
+            .map(|(token, at)| token * has_point.clone() + w.get(self.absent[at]) * (has_point.clone().neg() + 1.0));
+        let step = self.step.forward(w, in_rows(seen.step, KINDS + ORDINALS + text_dim));
+
+        let cameras = Tensor::ones([samples, 2 * SLOTS], &w.device());
+        Context {
+            state: in_rows(seen.state, COLUMNS),
+            text: self.text_norm.forward(w, in_rows(seen.text, text_dim)),
+            text_mask: seen.text_mask,
+            images: joined([front + rows(mark) * w.get(self.mark), wrist, fovea], samples),
+            image_mask: Tensor::cat(vec![cameras, has_point.repeat_dim(1, SLOTS)], 1).reshape([samples * 3 * SLOTS]),
+            memory: joined([step, point, goal], samples),
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! From a node's features to its tokens.
+
+use super::{ENTITY_INPUTS, Nodes, PlannerConfig, Tokens};
+use crate::Weights;
+use crate::layers::{LayerNorm, Linear, Mlp};
+use crate::ops::{by_run, joined, rows};
+use crate::parameters::{Param, Scope};
+
+pub struct Embedding {
+    /// The front camera's, the wrist camera's and the instruction's.
+    projections: [(LayerNorm, Linear); 3],
+    slots: Param<2>,
+    entity: Mlp,
+    phases: Param<2>,
+}
+
+impl Embedding {
+    pub fn new(mut scope: Scope, &PlannerConfig { dim, vision_dim, text_dim, grid, .. }: &PlannerConfig) -> Self {
+        let projections = [("front", vision_dim), ("wrist", vision_dim), ("text", text_dim)].map(|(name, width)| {
+            (LayerNorm::new(scope.child(&format!("{name}_norm")), width), Linear::new(scope.child(name), width, dim))
+        });
+        Self {
+            projections,
+            slots: scope.embedding("slots", [grid * grid, dim]),
+            entity: Mlp::new(scope.child("entity"), ENTITY_INPUTS, dim, dim),
+            phases: scope.embedding("phases", [2, dim]),
+        }
+    }
+
+    pub fn forward(&self, w: &Weights, nodes: &Nodes) -> Tokens {
+        let project = |at: usize, x| self.projections[at].1.forward(w, self.projections[at].0.forward(w, x));
+        let ([slots, dim], count) = (self.slots.shape, nodes.count());
+        let front = project(0, nodes.front.clone()).reshape([count, slots, dim]) + w.get(self.slots).unsqueeze();
+        let frames = joined([rows(front), project(1, nodes.wrist.clone())], count);
+        let phase = nodes.phases.clone().unsqueeze_dim::<3>(2) * w.get(self.phases).unsqueeze();
+        let phase = phase.sum_dim(1).reshape([count, dim]);
+        let [frames, entities] = [frames, self.entity.forward(w, nodes.entities.clone())]
+            .map(|tokens| by_run(tokens, phase.clone(), |tokens, phase| tokens + phase));
+        Tokens { frames, entities, text: project(2, nodes.text.clone()) }
+    }
+}

@@ -1,0 +1,159 @@
+//! The objective on one episode, and its gradient.
+
+use burn::tensor::Tensor;
+
+use super::counter::Events;
+use super::heads::{Answers, log_softmax};
+use super::{KINDS, Nodes, ORDINALS, PHRASES, Planner, PlannerConfig, Tokens};
+use crate::kernels::forget_sizes;
+use crate::ops::{constant, in_rows};
+use crate::rule::{Input, with_gradient};
+use crate::{GradientSink, Weights};
+
+/// The columns of the losses: their sum, and the terms with their weights, each a mean over the nodes.
+pub const LOSS_TERMS: [&str; 9] = ["total", "event", "count", "kind", "ordinal", "phrase", "has_point", "pointer", "offset"];
+const START_WEIGHT: f32 = 10.0;
+const COUNT_WEIGHT: f32 = 0.1;
+const OFFSET_WEIGHT: f32 = 10.0;
+
+/// A row of zeros teaches nothing.
+pub struct Labels {
+    kind: Tensor<2>,
+    ordinal: Tensor<2>,
+    phrase: Tensor<2>,
+    has_point: Tensor<2>,
+    starts: Tensor<2>,
+    counts: Tensor<2>,
+    pointer: Tensor<2>,
+    point: Tensor<2>,
+}
+
+impl Labels {
+    /// From flat one-hot `[T, 12]`, `[T, 11]` and `[T, 128]`, `[T]`, the kinds that start `[T, 12]`, their counts
+    /// `[T, 12]`, the entities' weights `[T, N]`, and the normalised point `[T, 2]`.
+    pub fn new(config: &PlannerConfig, parts: [Tensor<1>; 8]) -> Labels {
+        let mut widths = [KINDS, ORDINALS, PHRASES, 1, KINDS, KINDS, config.entities, 2].into_iter();
+        let [kind, ordinal, phrase, has_point, starts, counts, pointer, point] =
+            parts.map(|part| in_rows(part, widths.next().expect("each part has one")));
+        Labels { kind, ordinal, phrase, has_point, starts, counts, pointer, point }
+    }
+
+    /// The two terms of the counter.
+    fn of_events(&self, Events { logits, counts }: Events) -> Vec<Tensor<2>> {
+        let error = (counts - self.counts.clone()).abs();
+        let near = error.clone().clamp_max(1.0);
+        let smooth = near.clone().square() * 0.5 + (error - near);
+        [binary_entropy(logits, self.starts.clone(), START_WEIGHT), smooth * COUNT_WEIGHT].map(mean_over_nodes).into()
+    }
+
+    /// The other six.
+    fn of_answers(&self, answers: Answers) -> Vec<Tensor<2>> {
+        let entropy = |logits, wanted: &Tensor<2>| (log_softmax(logits) * wanted.clone()).neg();
+        let off = (answers.targets - self.point.clone().unsqueeze_dim(1)).abs().sum_dim(2).reshape(self.pointer.dims());
+        let terms = [
+            entropy(answers.kind, &self.kind),
+            entropy(answers.ordinal, &self.ordinal),
+            entropy(answers.phrase, &self.phrase),
+            binary_entropy(answers.has_point, self.has_point.clone(), 1.0),
+            entropy(answers.pointer, &self.pointer),
+            off * self.pointer.clone() * OFFSET_WEIGHT,
+        ];
+        terms.map(mean_over_nodes).into()
+    }
+}
+
+/// `[1, 1]`, of the rows' sums.
+fn mean_over_nodes(x: Tensor<2>) -> Tensor<2> {
+    let [nodes, _] = x.dims();
+    x.sum_dim(1).sum_dim(0) / nodes as f32
+}
+
+fn binary_entropy(logits: Tensor<2>, wanted: Tensor<2>, weight_of_ones: f32) -> Tensor<2> {
+    let rest = logits.clone().abs().neg().exp().log1p();
+    let [if_zero, if_one] = [logits.clone(), logits.neg()].map(|x| x.clamp_min(0.0) + rest.clone());
+    if_one * wanted.clone() * weight_of_ones + if_zero * (wanted.neg() + 1.0)
+}
+
+fn with_total(terms: Vec<Tensor<2>>) -> Tensor<2> {
+    let terms = Tensor::cat(terms, 1);
+    Tensor::cat(vec![terms.clone().sum_dim(1), terms], 1)
+}
+
+impl Planner {
+    /// The network as a chain: the embedding, the blocks with the counter among them, and the heads.
+    fn links(&self) -> usize {
+        self.blocks.len() + 3
+    }
+
+    /// One link's tokens, unless it is the last, and its terms of the loss. No two links share a parameter.
+    fn link(
+        &self,
+        link: usize,
+        w: &Weights,
+        before: Option<Tokens>,
+        (nodes, labels): (&Nodes, &Labels),
+    ) -> (Option<Tokens>, Vec<Tensor<2>>) {
+        let Some(tokens) = before else { return (Some(self.embedding.forward(w, nodes)), Vec::new()) };
+        let counter = 1 + self.config.layers / 2;
+        if link == counter {
+            let (tokens, events) = self.counter.forward(w, tokens, nodes, &mut Default::default());
+            return (Some(tokens), labels.of_events(events));
+        }
+        match self.blocks.get(link - 1 - usize::from(link > counter)) {
+            Some(block) => (Some(block.forward(w, tokens, nodes, &mut Default::default())), Vec::new()),
+            None => (None, labels.of_answers(self.heads.forward(w, tokens, nodes))),
+        }
+    }
+
+    /// `[1, 9]`, for a whole episode.
+    pub fn losses(&self, w: &Weights, nodes: &Nodes, labels: &Labels) -> Tensor<2> {
+        forget_sizes();
+        let (mut tokens, mut terms) = (None, Vec::new());
+        for link in 0..self.links() {
+            let own;
+            (tokens, own) = self.link(link, w, tokens, (nodes, labels));
+            terms.extend(own);
+        }
+        with_total(terms)
+    }
+
+    /// Also sends `sink` the gradient of `scale` times their total.
+    pub fn backward(&self, weights: &Weights, nodes: &Nodes, labels: &Labels, scale: f64, sink: &GradientSink) -> Tensor<2> {
+        if !self.config.recompute {
+            return weights.backward(scale, sink, |w| self.losses(w, nodes, labels));
+        }
+        forget_sizes();
+        let mut inputs = vec![None];
+        for link in 0..self.links() - 1 {
+            inputs.push(self.link(link, weights, inputs[link].clone(), (nodes, labels)).0);
+        }
+        let (mut later, mut terms) = (None::<[Option<Tensor<2>>; 3]>, Vec::new());
+        for (link, before) in inputs.into_iter().enumerate().rev() {
+            let leaves = before.map(|tokens| tokens.parts().map(|part| part.autodiff().require_grad()));
+            let before = leaves.clone().map(|[frames, entities, text]| Tokens { frames, entities, text });
+            let (after, own) = self.link(link, &weights.tracked(sink), before, (nodes, labels));
+            terms.splice(0..0, own.iter().map(constant));
+            let loss = own.into_iter().reduce(|a, b| a + b).map(|sum| sum * scale);
+            let gradients = seeded(after, later.unwrap_or_default(), loss, weights).backward();
+            later = leaves.map(|leaves| leaves.map(|leaf| leaf.grad(&gradients)));
+        }
+        with_total(terms)
+    }
+}
+
+impl Tokens {
+    fn parts(self) -> [Tensor<2>; 3] {
+        [self.frames, self.entities, self.text]
+    }
+}
+
+/// A node whose backward pass gives `tokens` these gradients, and `loss` a gradient of 1.
+fn seeded(tokens: Option<Tokens>, gradients: [Option<Tensor<2>>; 3], loss: Option<Tensor<2>>, w: &Weights) -> Tensor<2> {
+    let mut parts = tokens.into_iter().flat_map(Tokens::parts);
+    // A parent that is given no gradient would find none in its own backward step.
+    let [a, b, c] = gradients.each_ref().map(|gradient| parts.next().filter(|_| gradient.is_some()));
+    with_gradient([a, b, c, loss].each_ref().map(|x| x.as_ref().map(Input::of)), Tensor::zeros([1, 1], &w.device()), move |one| {
+        let [a, b, c] = gradients.each_ref().map(|gradient| gradient.as_ref().map(Input::of));
+        [a, b, c, Some(Input::of(&one))]
+    })
+}

@@ -1,0 +1,159 @@
+//! The query-graph planner: from an episode's nodes so far to its step, repetition and target. `docs/planner.md`
+//! describes it.
+//!
+//! Shapes: T nodes, N entities, S slots, L tokens of text, d the width. Rows are in order of node.
+
+mod block;
+mod counter;
+mod embedding;
+mod heads;
+mod loss;
+#[cfg(test)]
+mod tests;
+
+use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
+
+pub use heads::Output;
+pub use loss::{LOSS_TERMS, Labels};
+
+use crate::kernels::forget_sizes;
+use crate::ops::in_rows;
+use crate::parameters::{Parameter, Scope};
+use crate::{Weights, values};
+use block::Block;
+use counter::Counter;
+
+pub const KINDS: usize = 12;
+pub const ORDINALS: usize = 11;
+pub const PHRASES: usize = 128;
+const ENTITY_INPUTS: usize = 901;
+
+/// The defaults are `planner16` on Eagle's features.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PlannerConfig {
+    pub dim: usize,
+    /// The event counter comes after the first half of them.
+    pub layers: usize,
+    pub heads: usize,
+    pub vision_dim: usize,
+    pub text_dim: usize,
+    /// How many of the tracked points it takes.
+    pub entities: usize,
+    /// Slots along a side.
+    pub grid: usize,
+    /// What the outputs of the phrase head mean.
+    pub phrases: Vec<String>,
+    /// Whether the backward pass computes each block's activations again, so that only one block's exist at a time.
+    pub recompute: bool,
+}
+
+impl Default for PlannerConfig {
+    fn default() -> Self {
+        let phrases = Vec::new();
+        Self { dim: 256, layers: 4, heads: 8, vision_dim: 2048, text_dim: 2048, entities: 192, grid: 9, phrases, recompute: true }
+    }
+}
+
+impl PlannerConfig {
+    /// Of a node: the slots, the wrist and the entities.
+    pub fn tokens(&self) -> usize {
+        self.grid * self.grid + 1 + self.entities
+    }
+}
+
+/// Consecutive nodes of one episode, with its instruction.
+#[derive(Clone)]
+pub struct Nodes {
+    front: Tensor<2>,
+    wrist: Tensor<2>,
+    entities: Tensor<2>,
+    positions: Tensor<2>,
+    phases: Tensor<2>,
+    text: Tensor<2>,
+}
+
+impl Nodes {
+    /// From flat `[T, S, vision_dim]`, `[T, vision_dim]`, `[T, N, 901]`, normalised `[T, N, 2]`, one-hot `[T, 2]` for
+    /// execution or demonstration, and `[L, text_dim]`.
+    pub fn new(config: &PlannerConfig, [front, wrist, entities, positions, phases, text]: [Tensor<1>; 6]) -> Nodes {
+        Nodes {
+            front: in_rows(front, config.vision_dim),
+            wrist: in_rows(wrist, config.vision_dim),
+            entities: in_rows(entities, ENTITY_INPUTS),
+            positions: in_rows(positions, 2),
+            phases: in_rows(phases, 2),
+            text: in_rows(text, config.text_dim),
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.phases.dims()[0]
+    }
+}
+
+/// What passes from block to block.
+#[derive(Clone)]
+struct Tokens {
+    /// `[T · (S + 1), d]`, with each node's wrist after its slots.
+    frames: Tensor<2>,
+    entities: Tensor<2>,
+    text: Tensor<2>,
+}
+
+/// What a planner keeps of an episode's earlier nodes.
+#[derive(Default)]
+pub struct Memory {
+    blocks: Vec<block::Past>,
+    counter: counter::Past,
+}
+
+pub struct Planner {
+    config: PlannerConfig,
+    parameters: Vec<Parameter>,
+    embedding: embedding::Embedding,
+    blocks: Vec<Block>,
+    counter: Counter,
+    heads: heads::Heads,
+}
+
+impl Planner {
+    pub fn new(config: PlannerConfig) -> Self {
+        let mut parameters = Vec::new();
+        let embedding = embedding::Embedding::new(Scope::root(&mut parameters, "inputs", true), &config);
+        let block = |parameters: &mut _, index| Block::new(Scope::root(parameters, &format!("blocks.{index}"), true), &config);
+        let mut blocks: Vec<_> = (0..config.layers / 2).map(|index| block(&mut parameters, index)).collect();
+        let counter = Counter::new(Scope::root(&mut parameters, "counter", false), &config);
+        blocks.extend((config.layers / 2..config.layers).map(|index| block(&mut parameters, index)));
+        let heads = heads::Heads::new(Scope::root(&mut parameters, "heads", false), &config);
+        Self { config, parameters, embedding, blocks, counter, heads }
+    }
+
+    pub fn config(&self) -> &PlannerConfig {
+        &self.config
+    }
+
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The answers for `nodes`, which follow those in `memory` and join them there.
+    pub fn forward(&self, w: &Weights, nodes: &Nodes, memory: &mut Memory) -> Vec<Output> {
+        memory.blocks.resize_with(self.blocks.len(), Default::default);
+        let through = |tokens, blocks: &[Block], pasts: &mut [block::Past]| {
+            blocks.iter().zip(pasts).fold(tokens, |tokens, (block, past)| block.forward(w, tokens, nodes, past))
+        };
+        let (early, late) = self.blocks.split_at(self.config.layers / 2);
+        let tokens = through(self.embedding.forward(w, nodes), early, &mut memory.blocks);
+        let (tokens, events) = self.counter.forward(w, tokens, nodes, &mut memory.counter);
+        let answers = self.heads.forward(w, through(tokens, late, &mut memory.blocks[early.len()..]), nodes);
+        forget_sizes();
+        Output::of_each(answers, events, nodes)
+    }
+
+    /// For each block, the width of each head's spatial edges, as a share of the picture.
+    pub fn widths(&self, w: &Weights) -> Vec<Vec<f32>> {
+        self.blocks.iter().map(|block| values(block.log_widths(w).exp())).collect()
+    }
+}

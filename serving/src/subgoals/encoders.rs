@@ -1,0 +1,115 @@
+//! The frozen encoders of a dataset of nodes. By default their weights come from the Hugging Face Hub, once.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use half::f16;
+use lockstep_dataset::nodes::{PatchEncoder, Pixels, Words, describe, fetch_model};
+use lockstep_dataset::{Encoder, TextEncoder, TextEncoding, require};
+use lockstep_models::encoders::Dino;
+
+use crate::network::device;
+use crate::{Error, Result, RgbImage, open_text_encoder};
+
+const MAX_TEXT_BYTES: usize = 4096;
+/// Texts that training did not have stay encoded, up to this many.
+const REMEMBERED: usize = 256;
+
+/// Where the encoders' weights are, if not in the usual place.
+#[derive(Clone, Default)]
+pub struct Folders {
+    pub vision: Option<PathBuf>,
+    pub text: Option<PathBuf>,
+    pub gpu: Option<usize>,
+}
+
+/// The tokens of any text, as a dataset would store them.
+pub struct Wording {
+    encoding: TextEncoding,
+    folders: Folders,
+    known: BTreeMap<String, Vec<f32>>,
+    encoder: OnceCell<Result<Arc<dyn TextEncoder>>>,
+    encoded: RefCell<BTreeMap<String, Vec<f32>>>,
+}
+
+struct Patches(Dino);
+
+/// Without a folder it is `facebook/dinov2-small`.
+pub fn open_dino(folder: Option<&Path>, gpu: Option<usize>) -> Result<Arc<dyn PatchEncoder>> {
+    let usual = || fetch_model("facebook/dinov2-small", &["model.safetensors"]);
+    let dino = Dino::load(&folder.map_or_else(usual, |folder| Ok(folder.into()))?, &device(gpu)?);
+    Ok(Arc::new(Patches(dino.map_err(|error| Error::Invalid(error.to_string()))?)))
+}
+
+/// Without a folder it is `google-t5/t5-small`.
+pub fn open_t5(folder: Option<&Path>, gpu: Option<usize>) -> Result<Arc<dyn TextEncoder>> {
+    let usual = || fetch_model("google-t5/t5-small", &["config.json", "tokenizer.json", "model.safetensors"]);
+    open_text_encoder(&folder.map_or_else(usual, |folder| Ok(folder.into()))?, gpu)
+}
+
+impl PatchEncoder for Patches {
+    fn identity(&self) -> String {
+        self.0.identity().into()
+    }
+
+    fn width(&self) -> usize {
+        self.0.width()
+    }
+
+    fn encode(&self, picture: &RgbImage) -> Vec<f32> {
+        self.0.encode(picture)
+    }
+}
+
+impl Folders {
+    /// The one that made a dataset's features.
+    pub fn vision_like(&self, wanted: &Encoder) -> Result<Arc<dyn PatchEncoder>> {
+        let identity = &wanted.identity;
+        let encoder: Arc<dyn PatchEncoder> = match wanted.name.as_str() {
+            "pixels" => Arc::new(Pixels),
+            "dinov2" => open_dino(self.vision.as_deref(), self.gpu)?,
+            _ => return Err(Error::Invalid(format!("lockstep cannot compute the features {identity}; train on built-in ones"))),
+        };
+        let found = describe(&*encoder).identity;
+        require!(found == *identity, "the features in training were {identity}, not {found}; give those as --encoder");
+        Ok(encoder)
+    }
+}
+
+impl Wording {
+    pub fn new(encoding: Option<&TextEncoding>, known: BTreeMap<String, Vec<f32>>, folders: &Folders) -> Result<Wording> {
+        let encoding = encoding.cloned().ok_or_else(|| Error::Invalid("the model has no text encoder".into()))?;
+        Ok(Wording { encoding, folders: folders.clone(), known, encoder: OnceCell::new(), encoded: RefCell::default() })
+    }
+
+    /// It is opened when first needed.
+    pub fn encoder(&self) -> Result<Arc<dyn TextEncoder>> {
+        let TextEncoding { identity, width } = &self.encoding;
+        let open = || {
+            let encoder: Arc<dyn TextEncoder> = match identity.split('-').next() {
+                Some("words") => Arc::new(Words { width: *width }),
+                Some("t5" | "umt5") => open_t5(self.folders.text.as_deref(), self.folders.gpu)?,
+                _ => return Err(Error::Invalid(format!("lockstep cannot compute the tokens {identity}"))),
+            };
+            let found = encoder.encoding().identity;
+            require!(found == *identity, "the texts in training were by {identity}, not {found}; give that as --text-encoder");
+            Ok(encoder)
+        };
+        self.encoder.get_or_init(open).clone()
+    }
+
+    pub fn tokens(&self, text: &str) -> Result<Vec<f32>> {
+        let mut encoded = self.encoded.borrow_mut();
+        if let Some(tokens) = self.known.get(text).or(encoded.get(text)) {
+            return Ok(tokens.clone());
+        }
+        require!(text.len() <= MAX_TEXT_BYTES, "the instruction has over {MAX_TEXT_BYTES} bytes; shorten it");
+        let tokens = self.encoder()?.encode(&[text.into()])?.concat();
+        if encoded.len() >= REMEMBERED {
+            encoded.clear();
+        }
+        Ok(encoded.entry(text.into()).or_insert(tokens.into_iter().map(|x| f16::from_f32(x).to_f32()).collect()).clone())
+    }
+}

@@ -1,0 +1,82 @@
+//! An episode as the planner has read it so far.
+
+use lockstep_dataset::nodes::{Point, Sight, Subgoal, in_pixels, normalised};
+use lockstep_models::planner::{Memory, Nodes, Output, Planner, PlannerConfig};
+use lockstep_models::{Weights, flat};
+
+use super::one_hot;
+
+/// Bounds the activations of a long demonstration.
+const NODES_AT_ONCE: usize = 32;
+
+/// A node's sight, and whether it is of the demonstration.
+type Seen<'a> = (&'a Sight, bool);
+
+pub struct Graph {
+    instruction: Vec<f32>,
+    memory: Memory,
+    /// The first node and the last.
+    ends: Option<[Sight; 2]>,
+    pub nodes: usize,
+}
+
+/// What the planner says at one node.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub subgoal: Subgoal,
+    /// The subgoal's point, which it has only if the planner thinks that the step has one.
+    pub target: Point,
+    /// A probability for each entity that it takes.
+    pub pointer: Vec<f32>,
+    /// Of the steps of each kind.
+    pub counts: Vec<f32>,
+}
+
+/// The parts of [`Nodes::new`], for nodes that come after `previous`.
+pub fn planner_inputs(
+    config: &PlannerConfig,
+    instruction: &[f32],
+    [first, previous]: [&Sight; 2],
+    nodes: &[Seen],
+) -> [Vec<f32>; 6] {
+    let [mut front, mut wrist, mut entities, mut positions, mut phases] = [(); 5].map(|()| Vec::new());
+    for (at, &(sight, is_demo)) in nodes.iter().enumerate() {
+        let previous = at.checked_sub(1).map_or(previous, |before| nodes[before].0);
+        front.extend(sight.front_slots(config.grid));
+        wrist.extend(sight.wrist_slots(1));
+        (0..config.entities).for_each(|entity| sight.add_entity(entity, [first, previous], &mut entities));
+        positions.extend(sight.tracks[..config.entities].iter().copied().flat_map(normalised));
+        phases.extend(one_hot(is_demo.into(), 2));
+    }
+    [front, wrist, entities, positions, phases, instruction.into()]
+}
+
+impl Graph {
+    /// From the instruction's tokens.
+    pub fn new(instruction: Vec<f32>) -> Graph {
+        Graph { instruction, memory: Memory::default(), ends: None, nodes: 0 }
+    }
+
+    pub fn extend(&mut self, planner: &Planner, weights: &Weights, nodes: &[Seen]) -> Vec<Verdict> {
+        let (config, mut verdicts) = (planner.config(), Vec::new());
+        for nodes in nodes.chunks(NODES_AT_ONCE) {
+            let ends = self.ends.get_or_insert_with(|| [nodes[0].0.clone(), nodes[0].0.clone()]);
+            let inputs = planner_inputs(config, &self.instruction, ends.each_ref(), nodes);
+            let inputs = Nodes::new(config, inputs.map(|part| flat(part, &weights.device())));
+            verdicts.extend(planner.forward(weights, &inputs, &mut self.memory).into_iter().map(|output| Verdict::of(config, output)));
+            ends[1] = nodes[nodes.len() - 1].0.clone();
+            self.nodes += nodes.len();
+        }
+        verdicts
+    }
+}
+
+impl Verdict {
+    fn of(config: &PlannerConfig, Output { kind, ordinal, phrase, has_point, pointer, targets, counts }: Output) -> Verdict {
+        let best = |all: &[f32]| (0..all.len()).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap_or(0);
+        let phrase = config.phrases.get(best(&phrase[..config.phrases.len()])).cloned().unwrap_or_default();
+        let target = in_pixels(targets[best(&pointer)]);
+        let subgoal = Subgoal { kind: best(&kind), ordinal: best(&ordinal), phrase, point: has_point.then_some(target) };
+        Verdict { subgoal, target, pointer, counts }
+    }
+}

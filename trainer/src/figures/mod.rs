@@ -1,0 +1,114 @@
+//! `lockstep figures`: what a planner and a controller see and say on held-out episodes, and charts of results.
+
+mod charts;
+mod conditioning;
+mod graph;
+mod query;
+mod rollouts;
+mod sheet;
+mod timeline;
+mod videos;
+
+use std::path::{Path, PathBuf};
+
+use lockstep_dataset::{HeldOutEpisode, Progress};
+use lockstep_serving::subgoals::Folders;
+
+pub use videos::planner_video;
+
+use crate::error::require;
+use crate::subgoals::Subject;
+use crate::subgoals::planner::verdicts;
+use crate::subgoals::swap::swap;
+use crate::video::VideoError;
+use crate::{Choice, Error, ExportOptions, Result};
+
+const EPISODES_BY_DEFAULT: usize = 8;
+
+pub struct Figures {
+    /// Runs or exports.
+    pub planner: Option<String>,
+    pub controller: Option<String>,
+    /// The checkpoint is the planner's, or the controller's if that comes alone.
+    pub weights: ExportOptions,
+    pub folders: Folders,
+    /// Held-out ones. By default the first few.
+    pub episodes: Vec<u64>,
+    pub results: Vec<PathBuf>,
+    /// A planner's log.
+    pub rollouts: Option<PathBuf>,
+    pub out: PathBuf,
+}
+
+/// The folder, and what has been written into it.
+struct Out<'a>(&'a Path, Vec<PathBuf>);
+
+impl Out<'_> {
+    fn put(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        let path = self.0.join(name);
+        let written = std::fs::create_dir_all(path.parent().unwrap_or(self.0)).and_then(|()| std::fs::write(&path, bytes));
+        written.map_err(|error| Error::BadInput(format!("cannot write {}: {error}; give another --out", path.display())))?;
+        self.1.push(path);
+        Ok(())
+    }
+}
+
+impl From<VideoError> for Error {
+    fn from(error: VideoError) -> Error {
+        Error::Failed(error.to_string())
+    }
+}
+
+/// Draws each kind whose inputs are given, and returns the files. Progress is counted in episodes.
+pub fn draw_figures(figures: &Figures, progress: Progress) -> Result<Vec<PathBuf>> {
+    let (Figures { planner, controller, weights, folders, .. }, mut out) = (figures, Out(&figures.out, Vec::new()));
+    let (results, logs) = (charts::read(&figures.results)?, figures.rollouts.as_deref().map(rollouts::find).transpose()?);
+    let checkpoint = if planner.is_some() { Choice::Newest } else { weights.checkpoint };
+    let of_controller = ExportOptions { checkpoint, data: weights.data.clone(), ..*weights };
+    let controller = controller.as_ref().map(|url| Subject::open(url, &of_controller, folders)).transpose()?;
+    if let Some(url) = planner {
+        of_planner(&Subject::open(url, weights, folders)?, figures, &mut out, progress)?;
+    }
+    if let Some(subject) = &controller {
+        let figure = conditioning::draw(subject, figures.chosen(subject)?.1)?;
+        out.put("04_controller_conditioning/mark_fovea_tokens.png", figure.png())?;
+    }
+    charts::success(&results).map_or(Ok(()), |chart| out.put("06_results/robomme16_per_task.png", chart.png()))?;
+    charts::compute(&results).map_or(Ok(()), |chart| out.put("06_results/training_compute.png", chart.png()))?;
+    for log in logs.iter().flatten() {
+        rollouts::film(log)?.map_or(Ok(()), |(name, film)| out.put(&format!("07_rollouts/{name}.mp4"), film))?;
+    }
+    Ok(out.1)
+}
+
+impl Figures {
+    /// With their number.
+    fn chosen<'a>(&self, subject: &'a Subject) -> Result<(usize, impl Iterator<Item = Result<HeldOutEpisode>> + use<'a>)> {
+        let mut ids = subject.ids();
+        for id in &self.episodes {
+            require!(ids.contains(id), "--episodes has {id}, which is not held out; those that are: {ids:?}");
+        }
+        ids.retain(|id| self.episodes.is_empty() || self.episodes.contains(id));
+        ids.truncate(if self.episodes.is_empty() { EPISODES_BY_DEFAULT } else { usize::MAX });
+        Ok((ids.len(), subject.episodes(move |id| ids.contains(&id))))
+    }
+}
+
+fn of_planner(subject: &Subject, figures: &Figures, out: &mut Out, progress: Progress) -> Result<()> {
+    let (planner, weights, (count, episodes)) = (subject.loaded.planner()?, &subject.loaded.weights, figures.chosen(subject)?);
+    for (done, episode) in (0..).zip(episodes) {
+        progress(done, count as u64);
+        let episode = episode?;
+        let (id, verdicts) = (episode.id(), verdicts(&planner, weights, episode.sample(0).text, episode.nodes()));
+        if done == 0 {
+            out.put("01_graph_node/node_anatomy.png", graph::anatomy(&episode, planner.config().entities).png())?;
+            out.put("01_graph_node/edges.png", graph::edges(&episode, planner.config().entities, &planner.widths(weights)).png())?;
+        }
+        out.put(&format!("02_planner_timeline/episode_{id}.png"), timeline::draw(&episode, &verdicts).png())?;
+        if let Some(swap) = swap(subject, &episode)? {
+            out.put(&format!("03_query_dependence/episode_{id}_ordinal_swap.png"), query::draw(&episode, &swap).png())?;
+        }
+        out.put(&format!("05_planner_videos/episode_{id}.mp4"), planner_video(&format!("episode {id}"), &episode, &verdicts)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! The planner on one video, with only the ordinal word of the instruction changed.
+
+use lockstep_dataset::HeldOutEpisode;
+use lockstep_dataset::nodes::{ORDINALS, Point, Subgoal};
+use lockstep_serving::subgoals::Verdict;
+
+use super::Subject;
+use super::planner::verdicts;
+use crate::Result;
+
+pub struct Swap {
+    /// Where the video put the cube, in order. A hidden place has no label.
+    pub drops: Vec<Option<Point>>,
+    /// Which of them the real instruction names.
+    pub own: usize,
+    /// The first node of the robot's own placing, before it has moved anywhere.
+    pub node: usize,
+    /// At that node, for each drop's word.
+    pub verdicts: Vec<Verdict>,
+}
+
+/// `None` unless the instruction has words such as "the second target", and the robot places after a video of drops.
+pub fn swap(subject: &Subject, episode: &HeldOutEpisode) -> Result<Option<Swap>> {
+    let (nodes, words) = (episode.nodes(), |drop: usize| format!("{} target", ORDINALS[drop + 1]));
+    let placings = (0..nodes.len()).filter(|&at| nodes[at].starts[Subgoal::PLACE] > 0);
+    let (shown, done): (Vec<_>, Vec<_>) = placings.partition(|&at| nodes[at].is_demo);
+    let drops = Vec::from_iter(shown.iter().take(ORDINALS.len() - 1).map(|&at| nodes[at].subgoal.point));
+    let own = (0..drops.len()).find(|&drop| episode.task().contains(&words(drop)));
+    let (Some(own), Some(&node)) = (own, done.last()) else { return Ok(None) };
+    let planner = subject.loaded.planner()?;
+    let verdict = |drop: usize| {
+        let tokens = subject.tokens(&episode.task().replace(&words(own), &words(drop)))?;
+        Ok(verdicts(&planner, &subject.loaded.weights, tokens, &nodes[..=node]).swap_remove(node))
+    };
+    Ok(Some(Swap { verdicts: (0..drops.len()).map(verdict).collect::<Result<_>>()?, drops, own, node }))
+}
