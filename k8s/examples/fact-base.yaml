@@ -16,18 +16,24 @@ data:
     cuda.fused = true
     cuda.graphs = true
     cuda.tf32 = false
+    data.exclude = []
     deterministic = true
     device = "auto"
+    eval.validation_samples = 1024
     eval.video_steps = 1000
+    logging.prometheus = ""
+    logging.tensorboard = true
     model.dim = 1024
     model.ffn = 4096
     model.heads = 16
     model.layers = 12
     optimizer.betas = [0.9,0.999]
     optimizer.clip_norm = 1
+    optimizer.ema_decay = 0
     optimizer.eps = 1e-8
     optimizer.final_lr_ratio = 0.1
     optimizer.force_lr_ratio = 0.3
+    optimizer.freeze = []
     optimizer.lr = 0.0003
     optimizer.max_skips = 100
     optimizer.revive_every = 200
@@ -42,6 +48,14 @@ data:
     recovery.silence_seconds = 20
     seed = 0
     steps = 100000
+    wandb.entity = ""
+    wandb.group = ""
+    wandb.id = ""
+    wandb.job_type = ""
+    wandb.name = ""
+    wandb.notes = ""
+    wandb.project = ""
+    wandb.tags = []
 ---
 apiVersion: v1
 kind: Service

@@ -49,7 +49,7 @@ fn listed(places: Places<'_>) -> Vec<&str> {
 
 fn camera(info: &Info, name: &str, view: View) -> Camera {
     let size = match info.features[name].shape()[..] {
-        [height @ 1.., width @ 1.., 3] | [3, height @ 1.., width @ 1..] => Some([height, width]),
+        [height, width, 3] | [3, height, width] if height.min(width) > 0 => Some([height, width]),
         _ => None,
     };
     Camera { name: name.into(), view, size }
