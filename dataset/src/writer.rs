@@ -70,7 +70,19 @@ impl Writer {
         }
         let (frames, Episode { id, task, later_tasks, origin, .. }) = (episode.frames(), episode);
         let phrases = Default::default();
-        Ok(Shard { episode: id, task, frames, stride, held_out, file, head_camera, groups, later_tasks, origin, phrases })
+        Ok(Shard {
+            episode: id,
+            task,
+            frames,
+            stride,
+            held_out,
+            file,
+            head_camera,
+            groups,
+            later_tasks,
+            origin,
+            phrases,
+        })
     }
 
     /// The name includes a hash, so that two writers at one URL cannot replace each other's files.

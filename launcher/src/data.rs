@@ -17,7 +17,8 @@ pub fn run(command: DataCommand, console: &Console) -> Result<()> {
     match command {
         DataCommand::Synth { out, episodes, seed, split: Split { holdout, stride }, config } => {
             let options = SynthOptions { episodes, seed, holdout, stride };
-            let synth = if read(&config)?.is_some_and(|config| config.model.reads_nodes()) { nodes::synth } else { synth };
+            let synth =
+                if read(&config)?.is_some_and(|config| config.model.reads_nodes()) { nodes::synth } else { synth };
             print(console.over_episodes("writing", |progress| synth(&out, &options, progress))?.summary())
         }
         DataCommand::Import(arguments) => run_import(&arguments, console),
@@ -65,7 +66,9 @@ fn run_import(arguments: &Import, console: &Console) -> Result<()> {
     };
     match dataset {
         Some(dataset) => print(dataset.summary()),
-        None => print(format!("this part is done; the last one to finish completes {}", out.map_or("", String::as_str))),
+        None => {
+            print(format!("this part is done; the last one to finish completes {}", out.map_or("", String::as_str)))
+        }
     }
 }
 

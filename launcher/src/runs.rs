@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lockstep_trainer::{
-    ClosedLoop, Figures, Run, ScoreOptions, State, closed_loop, diff, draw_figures, encoder_folders, reads_nodes, replay,
-    roll_out, score_run, score_subgoal_model, sync,
+    ClosedLoop, Figures, Run, ScoreOptions, State, closed_loop, diff, draw_figures, encoder_folders, reads_nodes,
+    replay, roll_out, score_run, score_subgoal_model, sync,
 };
 
 use crate::cli::{self, Eval, RunCommand};
@@ -50,17 +50,24 @@ fn eval(arguments: Eval, console: &Console) -> Result<()> {
     if arguments.closed_loop {
         let options = ClosedLoop { weights: weights.options(None, data), scenes, seed, video };
         let Some(controller) = controller else {
-            return print_as(json, &console.over("scenes", "playing", |progress| closed_loop(&run, &options, progress))?);
+            return print_as(
+                json,
+                &console.over("scenes", "playing", |progress| closed_loop(&run, &options, progress))?,
+            );
         };
         let (pair, folders) = ([run.as_str(), &controller], folders()?);
-        return print_as(json, &console.over("scenes", "playing", |progress| roll_out(pair, &options, &folders, log, progress))?);
+        return print_as(
+            json,
+            &console.over("scenes", "playing", |progress| roll_out(pair, &options, &folders, log, progress))?,
+        );
     }
     if reads_nodes(&run)? {
         if shuffle_touch || actions.is_some() {
             return Err(bad_input("--shuffle-touch and --actions are for FACT; leave them out"));
         }
         let (options, folders) = (weights.options(None, data), folders()?);
-        let findings = console.over_episodes("scoring", |progress| score_subgoal_model(&run, &options, &folders, progress));
+        let findings =
+            console.over_episodes("scoring", |progress| score_subgoal_model(&run, &options, &folders, progress));
         return print_as(json, &findings?);
     }
     let (checkpoint, raw_weights) = (weights.step, weights.raw_weights);

@@ -36,7 +36,8 @@ pub fn run(arguments: Serve) -> Result<()> {
     })?;
     if let Some(controller) = &arguments.controller {
         let folders = encoder_folders(arguments.encoder.as_deref(), arguments.text_encoder.as_deref())?;
-        let (planner, controller) = (Loaded::open(&arguments.export, folders.gpu)?, Loaded::open(controller, folders.gpu)?);
+        let (planner, controller) =
+            (Loaded::open(&arguments.export, folders.gpu)?, Loaded::open(controller, folders.gpu)?);
         server.run_agent(&Agent::new(planner, controller, &folders, arguments.log)?, announce);
         return Ok(());
     }
@@ -58,7 +59,7 @@ fn token(arguments: &Serve) -> Result<Option<String>> {
         return Ok(std::env::var(TOKEN).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()));
     };
     let unreadable =
-        |error| bad_input(format!("cannot read the token in {}: {error}; save it as UTF-8", file.display()));
+        |error| bad_input(format!("cannot read the token in {}: {error}; give a file of UTF-8 text", file.display()));
     Ok(Some(std::fs::read_to_string(file).map_err(unreadable)?.trim_start_matches('\u{feff}').trim().into()))
 }
 

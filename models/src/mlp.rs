@@ -32,7 +32,8 @@ pub struct Mlp {
 impl Mlp {
     pub fn new(config: MlpConfig) -> Self {
         let mut parameters = Vec::new();
-        let layers = layers::Mlp::new(Scope::root(&mut parameters, "mlp", true), config.inputs, config.dim, config.outputs);
+        let layers =
+            layers::Mlp::new(Scope::root(&mut parameters, "mlp", true), config.inputs, config.dim, config.outputs);
         Self { config, parameters, layers }
     }
 

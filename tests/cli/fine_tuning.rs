@@ -86,6 +86,11 @@ fn kept_statistics_stay_with_the_run_its_branches_and_its_export() {
     tune("recomputed", "--init policy").says_once(&["with the statistics recomputed"]);
     lab.ok("train --from kept@4 --run branch");
     assert_eq!(lab.digest("branch"), lab.digest("kept"));
+    lab.run("train quick.toml --data new --run kept --init policy --statistics recompute")
+        .failed(2, &["already begun"]);
+    lab.run("train --from kept@4 --run other --statistics keep").failed(2, &["--statistics"]);
+    lab.ok("train --from recomputed@8 --run other --data data").says_once(&["normalised by its own statistics"]);
+    lab.run("status policy").failed(2, &["is an export"]);
     assert_ne!(lab.metrics("kept")[0]["train/loss"], lab.metrics("recomputed")[0]["train/loss"]);
     assert_eq!(lab.json("replay kept --step 6")["exact"], true);
     lab.ok("eval kept");

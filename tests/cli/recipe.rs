@@ -1,7 +1,6 @@
 //! Presets, the schedule, skipped steps and what is logged.
 
 use lockstep_models::Parameter;
-use lockstep_models::fact::Fact;
 use lockstep_trainer::ConfigSource;
 use serde_json::Value;
 
@@ -18,9 +17,10 @@ fn presets_have_the_methods_sizes() {
         ("fact_base_text", 212_844_736),
         ("fact_small", 109_168_576),
         ("fact_tiny", 1_277_344),
+        ("planner16", 7_715_030),
     ];
     for (preset, size) in sizes {
-        let model = Fact::new(ConfigSource::read(preset, &[]).unwrap().resolve().unwrap().model);
+        let model = ConfigSource::read(preset, &[]).unwrap().resolve().unwrap().model;
         assert_eq!(model.parameters().iter().map(Parameter::elements).sum::<usize>(), size, "{preset}");
     }
 }

@@ -44,9 +44,13 @@ impl Served {
     }
 
     pub fn http(&self, request: &[u8]) -> String {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.address).unwrap(), String::new());
+        String::from_utf8(self.http_bytes(request)).unwrap()
+    }
+
+    pub fn http_bytes(&self, request: &[u8]) -> Vec<u8> {
+        let (mut stream, mut answer) = (TcpStream::connect(&self.address).unwrap(), Vec::new());
         stream.write_all(request).unwrap();
-        stream.read_to_string(&mut answer).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
         answer
     }
 }
@@ -64,6 +68,16 @@ impl Client {
                 Ok(data.as_slice().unwrap().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
             }
         }
+    }
+
+    pub fn ask(&mut self, request: Request) -> Value {
+        self.socket.send(request.into()).unwrap();
+        unpack(&self.socket.read().unwrap().into_data())
+    }
+
+    pub fn closing_code(&mut self) -> u16 {
+        let Message::Close(Some(frame)) = self.socket.read().unwrap() else { panic!("it is not closed") };
+        frame.code.into()
     }
 
     #[track_caller]

@@ -104,7 +104,7 @@ pub fn finite(number: f64) -> Option<f64> {
 pub fn shown(number: Option<f64>) -> String {
     match number {
         None => "not finite".into(),
-        Some(number) if number == 0.0 => "0".into(),
+        Some(0.0) => "0".into(),
         Some(number) if !(1e-3..1e5).contains(&number.abs()) => format!("{number:.3e}"),
         Some(number) => format!("{number:.*}", (3.0 - number.abs().log10().floor()).max(0.0) as usize),
     }

@@ -38,12 +38,17 @@ pub fn text_encoder(choice: &str) -> Result<Instructions> {
 pub fn node_features(vision: Option<&str>, text: Option<&str>) -> lockstep_dataset::Result<Features> {
     let invalid = |error: Error| lockstep_dataset::Error::Invalid(error.to_string());
     if let Some(url) = vision.and_then(|choice| choice.strip_prefix("precomputed:")) {
-        lockstep_dataset::require!(text.is_none(), "precomputed features bring their own text; leave out --text-encoder");
+        lockstep_dataset::require!(
+            text.is_none(),
+            "precomputed features bring their own text; leave out --text-encoder"
+        );
         return Ok(Features::Precomputed(expand_home(url).to_string_lossy().into()));
     }
     let folders = encoder_folders(vision, text).map_err(invalid)?;
-    let patches = if vision == Some("pixels") { Arc::new(Pixels) } else { open_dino(folders.vision.as_deref(), folders.gpu)? };
-    let text = if text == Some("words") { Arc::new(Words::default()) } else { open_t5(folders.text.as_deref(), folders.gpu)? };
+    let patches =
+        if vision == Some("pixels") { Arc::new(Pixels) } else { open_dino(folders.vision.as_deref(), folders.gpu)? };
+    let text =
+        if text == Some("words") { Arc::new(Words::default()) } else { open_t5(folders.text.as_deref(), folders.gpu)? };
     Ok(Features::Encoded(patches, text))
 }
 
@@ -53,12 +58,17 @@ pub fn encoder_folders(vision: Option<&str>, text: Option<&str>) -> Result<Folde
         Some(choice) if choice != kind && choice != weightless => {
             let path = choice.split_once(':').filter(|&(given, path)| given == kind && !path.is_empty());
             let or = if kind == "dinov2" { ", precomputed:FOLDER" } else { "" };
-            let unknown = || Error::BadInput(format!("{flag} {choice} is not for nodes; use {kind}, {kind}:PATH{or} or {weightless}"));
+            let unknown = || {
+                Error::BadInput(format!(
+                    "{flag} {choice} is not for nodes; use {kind}, {kind}:PATH{or} or {weightless}"
+                ))
+            };
             Ok(Some(expand_home(path.ok_or_else(unknown)?.1)))
         }
         _ => Result::Ok(None),
     };
-    let (vision, text) = (folder(vision, ["dinov2", "pixels"], "--encoder")?, folder(text, ["t5", "words"], "--text-encoder")?);
+    let (vision, text) =
+        (folder(vision, ["dinov2", "pixels"], "--encoder")?, folder(text, ["t5", "words"], "--text-encoder")?);
     Ok(Folders { vision, text, gpu: Hardware::first_gpu()? })
 }
 

@@ -62,7 +62,14 @@ impl Trained {
     pub(crate) fn without_instructions(&self, options: &ExportOptions, place: usize) -> Result<Export<Model>> {
         let (run, checkpoint) = match self {
             Trained::Checkpoint(run, checkpoint) => (run, checkpoint),
-            Trained::Export(store, _) => return Ok(Export::read(store)?),
+            Trained::Export(store, about) => {
+                let url = store.url("");
+                require!(
+                    !options.raw_weights || !about.source.averaged,
+                    "{url} has only the moving average; give its run"
+                );
+                return Ok(Export::read(store)?);
+            }
         };
         let (mut units, datasets, url) = (self.units(&options.data)?, self.datasets(), run.url());
         require!(datasets.len() == units.len(), "{url} had other datasets at that step; give a later --step");
@@ -84,7 +91,7 @@ fn instructions(identity: &DatasetIdentity, elsewhere: &[String]) -> Result<BTre
     let needs = "serving then needs --text-encoder";
     let dataset = match identity.find(elsewhere) {
         Err(error) if error.is_bad_input() && elsewhere.is_empty() => {
-            tracing::warn!("{error}. Without --data the export has no instructions, and {needs}");
+            tracing::warn!("{error}. Without it the export has no instructions, and {needs}");
             return Ok(BTreeMap::new());
         }
         found => found?,

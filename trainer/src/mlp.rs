@@ -57,7 +57,9 @@ impl Family for MlpFamily {
     }
 
     fn inputs(&self, MicroBatch { samples, .. }: MicroBatch) -> Bundle {
-        let is_real = |sample: &Sample| Vec::from_iter((0..HORIZON * WIDTH).map(|at| f32::from(at % WIDTH < sample.action_columns)));
+        let is_real = |sample: &Sample| {
+            Vec::from_iter((0..HORIZON * WIDTH).map(|at| f32::from(at % WIDTH < sample.action_columns)))
+        };
         let mut bundle = Bundle::default();
         bundle.add(samples.iter().flat_map(|sample| [&sample.latent, &sample.state]));
         bundle.add(samples.iter().map(|sample| &sample.target[..HORIZON * WIDTH]));

@@ -131,4 +131,3 @@ impl Source {
         (shared, sample as usize * rows_between_samples(self.dataset.manifest().shards[shard].stride))
     }
 }
-

@@ -112,7 +112,8 @@ impl Script {
         let acting = self.demo_frames.min(self.frames() - 1)..self.frames();
         let [state, action] = [&self.states, &self.actions].map(|series| series.select(acting.clone()));
         let (task, later_tasks, head_camera, latent) = (String::new(), Vec::new(), Vec::new(), Series::new(1));
-        let episode = Episode { id: 0, task, later_tasks, origin: None, state, action, touch: None, latent, head_camera };
+        let episode =
+            Episode { id: 0, task, later_tasks, origin: None, state, action, touch: None, latent, head_camera };
         Tally::of(robot, &episode)
     }
 }

@@ -80,7 +80,9 @@ impl Subgoal {
     /// From a grounded subgoal alone, such as `pick up the red cube at <84, 131> for the second time`.
     pub fn parse(grounded: &str) -> Result<Subgoal> {
         let mut simple = tidy(grounded);
-        while let Some((before, (_, after))) = simple.split_once(" at <").and_then(|(a, b)| Some((a, b.split_once('>')?))) {
+        while let Some((before, (_, after))) =
+            simple.split_once(" at <").and_then(|(a, b)| Some((a, b.split_once('>')?)))
+        {
             simple = format!("{before}{after}");
         }
         Subgoal::read(&simple, grounded)
@@ -96,7 +98,9 @@ impl Subgoal {
         };
         let Some(kind) = (0..KINDS.len()).find(fits) else {
             let known = BEGINNINGS.concat().join(", ");
-            return Err(Error::Invalid(format!("the subgoal {simple:?} is of no known kind; begin it with one of {known}")));
+            return Err(Error::Invalid(format!(
+                "the subgoal {simple:?} is of no known kind; begin it with one of {known}"
+            )));
         };
         Ok(Subgoal { kind, ordinal, phrase, point: first_point(grounded)? })
     }
@@ -158,7 +162,8 @@ mod tests {
     fn steps_begin_at_changes_boundaries_and_the_execution_but_not_once_all_is_done() {
         let frames = [("static", false), ("static", true), ("static", false), ("static", false), ("press it", false)];
         let captions = frames.into_iter().chain([("All tasks completed", true)]);
-        let caption = |(text, is_boundary): (&str, _)| Caption { simple: text.into(), grounded: text.into(), is_boundary };
+        let caption =
+            |(text, is_boundary): (&str, _)| Caption { simple: text.into(), grounded: text.into(), is_boundary };
         let labels = label(&Vec::from_iter(captions.map(caption)), 3).unwrap();
         assert!(labels.iter().map(|label| label.1).eq([true, true, false, true, true, false]));
         assert_eq!(labels[5].0, labels[4].0);

@@ -30,7 +30,8 @@ impl NodeLayout {
         let integers = INTEGERS.map(|name| format!("required int64 {name};")).concat();
         let bytes = BYTES.map(|name| format!("required binary {name};")).concat();
         let lists = LISTS.map(|(name, _)| float_list(name)).concat();
-        let schema = Schema::parse(&format!("message node {{ {integers} required boolean is_demo; {bytes} {lists} }}"))?;
+        let schema =
+            Schema::parse(&format!("message node {{ {integers} required boolean is_demo; {bytes} {lists} }}"))?;
         Ok(NodeLayout { schema, feature_bytes: 2 * SLOTS * encoder.latent[0] })
     }
 
@@ -42,9 +43,8 @@ impl NodeLayout {
         };
         let phases = nodes.chunk_by(|a, b| a.is_demo == b.is_demo);
         let groups = phases.flat_map(|nodes| nodes.chunks(GROUP_NODES)).map(group).collect();
-        self.schema.encode(groups, |writer, group| {
-            write_rows(writer, episode, &nodes[group.frame / STRIDE..][..group.rows])
-        })
+        self.schema
+            .encode(groups, |writer, group| write_rows(writer, episode, &nodes[group.frame / STRIDE..][..group.rows]))
     }
 
     /// Decodes the bytes of `group.range()`, whose checksum the caller has checked.
@@ -60,8 +60,10 @@ impl NodeLayout {
 
         let node = |row: usize| {
             let [id, frame, kind, ordinal] = std::array::from_fn(|at| integers[at][row] as usize);
-            let [phrase, starts, visible, front, wrist, picture, jpeg] = std::array::from_fn(|at| cells[at][row].data());
-            let [point, tracks, state, actions] = std::array::from_fn(|at| &lists[at][row * LISTS[at].1..][..LISTS[at].1]);
+            let [phrase, starts, visible, front, wrist, picture, jpeg] =
+                std::array::from_fn(|at| cells[at][row].data());
+            let [point, tracks, state, actions] =
+                std::array::from_fn(|at| &lists[at][row * LISTS[at].1..][..LISTS[at].1]);
             let fits = (id as u64, frame) == (episode, group.frame + row * STRIDE)
                 && (kind < KINDS.len() && ordinal < ORDINALS.len())
                 && [visible.len(), front.len(), wrist.len()] == [ENTITIES, self.feature_bytes, self.feature_bytes];

@@ -49,7 +49,11 @@ pub struct Watcher {
 pub fn describe(encoder: &dyn PatchEncoder) -> Encoder {
     let identity = encoder.identity();
     let name = identity.split('-').next().unwrap_or_default().into();
-    Encoder { name, identity: format!("{identity}+{}/{STRIDE}", tracker::IDENTITY), latent: [encoder.width(), GRID, GRID] }
+    Encoder {
+        name,
+        identity: format!("{identity}+{}/{STRIDE}", tracker::IDENTITY),
+        latent: [encoder.width(), GRID, GRID],
+    }
 }
 
 /// 32 sines and cosines of a normalised point.
@@ -80,7 +84,13 @@ impl Watcher {
     pub fn sight(&self, picture: RgbImage, wrist: &RgbImage) -> Sight {
         let encode = |picture| self.encoder.encode(picture).into_iter().map(f16::from_f32).collect();
         let Tracker { points, visible, .. } = self.tracker.as_ref().expect("a frame has been tracked");
-        Sight { front: encode(&picture), wrist: encode(wrist), tracks: points.clone(), visible: visible.clone(), picture }
+        Sight {
+            front: encode(&picture),
+            wrist: encode(wrist),
+            tracks: points.clone(),
+            visible: visible.clone(),
+            picture,
+        }
     }
 }
 
@@ -114,7 +124,10 @@ impl Sight {
         for row in (within(top)..within(top + side as isize)).filter(|_| !columns.is_empty()) {
             let place = (row as isize - top) as usize * side + (columns.start as isize - left) as usize;
             let line = &self.picture.as_raw()[3 * (row * SIDE + columns.start)..][..3 * columns.len()];
-            levels[start + 3 * place..].iter_mut().zip(line).for_each(|(to, &level)| *to = f32::from(level) / 127.5 - 1.0);
+            levels[start + 3 * place..]
+                .iter_mut()
+                .zip(line)
+                .for_each(|(to, &level)| *to = f32::from(level) / 127.5 - 1.0);
         }
     }
 }

@@ -82,7 +82,11 @@ fn farthest_apart(candidates: &[Point]) -> Vec<Point> {
 
 fn colour_under(picture: &RgbImage, point: Point) -> Colour {
     let is_inside = point.iter().all(|pixel| (0.0..=(SIDE - 1) as f32).contains(pixel));
-    if is_inside { colour_at(picture, point[0].round() as usize, point[1].round() as usize) } else { Colour::Background }
+    if is_inside {
+        colour_at(picture, point[0].round() as usize, point[1].round() as usize)
+    } else {
+        Colour::Background
+    }
 }
 
 /// By saturation and hue.

@@ -79,11 +79,13 @@ pub(super) fn connect(rest: &str, variables: &BTreeMap<String, String>) -> Resul
 pub fn fetch_model(name: &str, files: &[&str]) -> Result<PathBuf> {
     let cache = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
     let homeless = || Error::Invalid(format!("there is no folder to keep {name} in; set XDG_CACHE_HOME"));
-    let folder = cache.or_else(|| Some(std::env::home_dir()?.join(".cache"))).ok_or_else(homeless)?.join("lockstep").join(name);
+    let folder =
+        cache.or_else(|| Some(std::env::home_dir()?.join(".cache"))).ok_or_else(homeless)?.join("lockstep").join(name);
     for file in files.iter().filter(|file| !folder.join(file).is_file()) {
         tracing::info!("downloading {file} of {name} to {}", folder.display());
         let bytes = Store::open_source(&format!("hf://models/{name}"))?.get(file);
-        let cure = "download the model elsewhere, and name its folder in --encoder dinov2:PATH or --text-encoder t5:PATH";
+        let cure =
+            "download the model elsewhere, and name its folder in --encoder dinov2:PATH or --text-encoder t5:PATH";
         let bytes = bytes.map_err(|error| Error::Invalid(format!("{error}; or {cure}")))?;
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("the Hub has no {file} in {name}; {cure}")))?;
         Store::open(&folder.to_string_lossy())?.put(file, bytes)?;

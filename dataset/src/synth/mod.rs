@@ -67,7 +67,8 @@ fn write_all(
     }
     let (done, mut shards, mut tally) = (AtomicU64::new(0), Vec::new(), Tally::default());
     let write = |&id: &usize| {
-        write(id as u64, id >= episodes - holdout).inspect(|_| progress(done.fetch_add(1, Relaxed) + 1, episodes as u64))
+        write(id as u64, id >= episodes - holdout)
+            .inspect(|_| progress(done.fetch_add(1, Relaxed) + 1, episodes as u64))
     };
     for ids in Vec::from_iter(0..episodes).chunks(EPISODES_FOR_A_WORKER * workers()) {
         for (shard, of_episode) in in_parallel(ids, write)? {

@@ -184,7 +184,7 @@ fn pictures_may_be_in_the_table_or_named_by_it() {
             let picture = RgbImage::from_pixel([64, 333][row % 2], 90, colour(0, row).into());
             picture.write_to(&mut Cursor::new(&mut bytes), format).unwrap();
             recording.write(&format!("images/{row}"), &bytes);
-            let cell = ((row % 4 != 0).then_some(bytes), format!("images/{row}"));
+            let cell = ((!row.is_multiple_of(4)).then_some(bytes), format!("images/{row}"));
             odd_one.clone().filter(|_| row == 3).map_or(cell, |(bytes, path)| (bytes, path.into()))
         };
         let (bytes, paths): (Vec<_>, Vec<_>) = (0..recording.lengths[episode]).map(cell).unzip();

@@ -28,7 +28,7 @@ pub struct Recipe {
     #[arg(long, value_name = "URL", conflicts_with = "from")]
     init: Option<BranchPoint>,
     /// With --init: normalise as those weights were trained, or by the new data [default: recompute]
-    #[arg(long, requires = "init")]
+    #[arg(long, requires = "init", conflicts_with = "from")]
     statistics: Option<Statistics>,
     /// Parameters that stay as they are, by how their names begin, such as coarse.layers,force.vq
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
@@ -55,7 +55,9 @@ enum Statistics {
 
 impl Recipe {
     pub fn init(&self) -> Option<Init> {
-        self.init.clone().map(|source| Init { source, keeps_statistics: self.statistics == Some(Statistics::Keep) })
+        self.init
+            .clone()
+            .map(|source| Init { source, keeps_statistics: self.statistics.map(|choice| choice == Statistics::Keep) })
     }
 
     /// For a job that writes `run`.

@@ -46,11 +46,24 @@ impl Dit {
         };
         let blocks = (0..config.layers).map(block).collect();
         let last_modulation = Linear::zeroed(scope.child("modulation"), dim, 2 * dim);
-        Self { config: config.clone(), time, blocks, last_modulation, out: Linear::new(scope.child("out"), dim, config.hidden) }
+        Self {
+            config: config.clone(),
+            time,
+            blocks,
+            last_modulation,
+            out: Linear::new(scope.child("out"), dim, config.hidden),
+        }
     }
 
     /// From `[B · 17, d]` to `[B · 17, hidden]`.
-    pub fn forward(&self, w: &Weights, mut x: Tensor<2>, context: &Context, time: Tensor<1>, kept: Option<Tensor<1>>) -> Tensor<2> {
+    pub fn forward(
+        &self,
+        w: &Weights,
+        mut x: Tensor<2>,
+        context: &Context,
+        time: Tensor<1>,
+        kept: Option<Tensor<1>>,
+    ) -> Tensor<2> {
         let ([sequences], [rows, dim]) = (time.dims(), x.dims());
         let time = silu(self.time.forward(w, time));
         let in_time = |x: Tensor<2>, by: &Linear| {
@@ -86,7 +99,7 @@ impl Dit {
 
 /// As `x` times a sigmoid, which is quicker than through `tanh`.
 fn tanh_gelu(x: Tensor<2>) -> Tensor<2> {
-    const SLOPE: f32 = 1.595_769_1;
+    const SLOPE: f32 = 1.595_769;
     let inner = (x.clone().square() * (0.044_715 * SLOPE) + SLOPE) * x.clone();
     burn::tensor::activation::sigmoid(inner) * x
 }

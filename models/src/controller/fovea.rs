@@ -53,14 +53,18 @@ pub(super) fn windows(x: Tensor<2>, side: usize, padding: usize) -> Tensor<2> {
     let pixel = |tap: usize| {
         let (window, tap) = (tap / TAPS, tap % TAPS);
         let inside = |window: usize, tap: usize| (2 * window + tap).checked_sub(padding).filter(|&at| at < side);
-        Some((window / (out * out) * side + inside(window / out % out, tap / 3)?) * side + inside(window % out, tap % 3)?)
+        Some(
+            (window / (out * out) * side + inside(window / out % out, tap / 3)?) * side
+                + inside(window % out, tap % 3)?,
+        )
     };
     let taps = pixels / (side * side) * out * out * TAPS;
     let sources = Vec::from_iter((0..taps).map(|tap| pixel(tap).unwrap_or(pixels) as i32));
     let gathered = rows_or_zeros(constant(&x), sources.clone()).reshape([taps / TAPS, TAPS * channels]);
     with_gradient([Some(Input::of(&x)), None, None, None], gathered, move |gradient| {
         let (mut users, mut found) = (vec![taps as i32; MOST_WINDOWS * pixels], vec![0; pixels]);
-        for (tap, pixel) in sources.iter().map(|&pixel| pixel as usize).enumerate().filter(|&(_, pixel)| pixel < pixels) {
+        for (tap, pixel) in sources.iter().map(|&pixel| pixel as usize).enumerate().filter(|&(_, pixel)| pixel < pixels)
+        {
             users[found[pixel] * pixels + pixel] = tap as i32;
             found[pixel] += 1;
         }

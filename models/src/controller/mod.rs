@@ -113,13 +113,14 @@ pub struct Controller {
 
 impl Controller {
     pub fn new(config: ControllerConfig) -> Self {
-        let (mut parameters, ControllerConfig { dim, hidden, .. }) = (Vec::new(), config);
+        let (mut parameters, &ControllerConfig { dim, hidden, .. }) = (Vec::new(), &config);
         let conditioning = Conditioning::new(Scope::root(&mut parameters, "subgoal", true), &config);
         let layer = |scope: &mut Scope, (name, inputs, outputs)| Linear::new(scope.child(name), inputs, outputs);
         let mut scope = Scope::root(&mut parameters, "encoder", true);
         let state = [("state.0", COLUMNS, hidden), ("state.1", hidden, dim)].map(|one| layer(&mut scope, one));
         let action = [("action.0", COLUMNS, dim), ("action.1", 2 * dim, dim), ("action.2", dim, dim)];
-        let (action, positions) = (action.map(|one| layer(&mut scope, one)), scope.embedding("positions", [HORIZON, dim]));
+        let (action, positions) =
+            (action.map(|one| layer(&mut scope, one)), scope.embedding("positions", [HORIZON, dim]));
         let dit = Dit::new(Scope::root(&mut parameters, "dit", true), &config);
         let mut scope = Scope::root(&mut parameters, "decoder", false);
         let decoder = [("0", hidden, hidden), ("1", hidden, COLUMNS)].map(|one| layer(&mut scope, one));
@@ -136,7 +137,13 @@ impl Controller {
 
     /// `[B, 1]`. `flow` has the actions and the noise, both `[B, 16, 8]`, and the times `[B]`. `kept` is what dropout
     /// multiplies each block's two branches by: `[2 · layers, B, 17, d]`.
-    pub fn losses(&self, w: &Weights, seen: Situation<Tensor<1>>, flow: [Tensor<1>; 3], kept: Option<Tensor<1>>) -> Tensor<2> {
+    pub fn losses(
+        &self,
+        w: &Weights,
+        seen: Situation<Tensor<1>>,
+        flow: [Tensor<1>; 3],
+        kept: Option<Tensor<1>>,
+    ) -> Tensor<2> {
         let [actions, noise, time] = flow;
         let [actions, noise] = [actions, noise].map(|part| in_rows(part, HORIZON * COLUMNS));
         let (time, velocity) = (in_rows(time, 1), actions - noise.clone());
@@ -159,14 +166,24 @@ impl Controller {
         self.conditioning.forward(w, seen).memory
     }
 
-    fn velocity(&self, w: &Weights, context: &Context, flow: Tensor<2>, time: Tensor<2>, kept: Option<Tensor<1>>) -> Tensor<2> {
+    fn velocity(
+        &self,
+        w: &Weights,
+        context: &Context,
+        flow: Tensor<2>,
+        time: Tensor<2>,
+        kept: Option<Tensor<1>>,
+    ) -> Tensor<2> {
         let ([samples, _], dim, step) = (flow.dims(), self.config.dim, (time * TIME_STEPS).floor());
         let state = self.state[1].forward(w, relu(self.state[0].forward(w, context.state.clone())));
         let rate = |index: usize| libm::powf(10_000.0, -(index as f32) / (dim / 2) as f32);
         let angles = step.clone() * tensor((0..dim / 2).map(rate).collect(), [1, dim / 2], &w.device());
-        let sinusoid = Tensor::cat(vec![angles.clone().sin(), angles.cos()], 1).unsqueeze_dim::<3>(1).repeat_dim(1, HORIZON);
-        let actions = Tensor::cat(vec![self.action[0].forward(w, flow.reshape([samples, HORIZON, COLUMNS])), sinusoid], 2);
-        let actions = self.action[2].forward(w, silu(self.action[1].forward(w, actions))) + w.get(self.positions).unsqueeze();
+        let sinusoid =
+            Tensor::cat(vec![angles.clone().sin(), angles.cos()], 1).unsqueeze_dim::<3>(1).repeat_dim(1, HORIZON);
+        let actions =
+            Tensor::cat(vec![self.action[0].forward(w, flow.reshape([samples, HORIZON, COLUMNS])), sinusoid], 2);
+        let actions =
+            self.action[2].forward(w, silu(self.action[1].forward(w, actions))) + w.get(self.positions).unsqueeze();
 
         let time = (step / TIME_STEPS).reshape([samples]);
         let x = self.dit.forward(w, joined([state, rows(actions)], samples), context, time, kept);

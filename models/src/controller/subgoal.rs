@@ -54,7 +54,7 @@ impl Conditioning {
     }
 
     pub fn forward(&self, w: &Weights, seen: Situation<Tensor<1>>) -> Context {
-        let (ControllerConfig { vision_dim, text_dim, .. }, [samples]) = (self.config, seen.has_point.dims());
+        let (&ControllerConfig { vision_dim, text_dim, .. }, [samples]) = (&self.config, seen.has_point.dims());
         let [front, wrist] = [seen.front, seen.wrist].map(|x| self.image_norm.forward(w, in_rows(x, vision_dim)));
         let (fovea, has_point) = (self.fovea.forward(w, in_rows(seen.fovea, 3)), in_rows(seen.has_point, 1));
         let mark = seen.mark.reshape([samples, SLOTS, 1]);

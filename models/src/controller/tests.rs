@@ -18,7 +18,16 @@ fn the_full_size_has_the_parameters_of_gr00ts_transformer_and_of_the_conditionin
 
 #[test]
 fn a_new_head_ignores_a_subgoal_whose_fovea_is_masked_and_a_trained_one_does_not() {
-    let config = ControllerConfig { dim: 16, layers: 4, heads: 2, hidden: 8, vision_dim: 6, text_dim: 5, memory_dim: 8, ..Default::default() };
+    let config = ControllerConfig {
+        dim: 16,
+        layers: 4,
+        heads: 2,
+        hidden: 8,
+        vision_dim: 6,
+        text_dim: 5,
+        memory_dim: 8,
+        ..Default::default()
+    };
     let controller = Controller::new(config);
     let actions = |shake: f32, subgoal: usize| {
         let [front, wrist, text, state] = [SLOTS * 6, SLOTS * 6, TEXT_TOKENS * 5, COLUMNS].map(|count| drawn(count, 0));
@@ -41,9 +50,11 @@ fn windows_make_a_strided_convolution_and_have_its_gradient() {
             let y = convolve(leaf.clone());
             [values(constant(&y)), values(leaf.grad(&y.square().sum().backward()).unwrap())].concat()
         };
-        let ours = outcome(&|x| fovea::windows(in_rows(x, 3), side, padding).matmul(in_rows(kernel.clone(), 27).transpose()));
+        let ours =
+            outcome(&|x| fovea::windows(in_rows(x, 3), side, padding).matmul(in_rows(kernel.clone(), 27).transpose()));
         let burns = outcome(&|x| {
-            let [x, kernel] = [x.reshape([2, side, side, 3]), kernel.clone().reshape([4, 3, 3, 3])].map(|t| t.permute([0, 3, 1, 2]));
+            let [x, kernel] =
+                [x.reshape([2, side, side, 3]), kernel.clone().reshape([4, 3, 3, 3])].map(|t| t.permute([0, 3, 1, 2]));
             rows(conv2d(x, kernel, None, ConvOptions::new([2, 2], [padding; 2], [1, 1], 1)).permute([0, 2, 3, 1]))
         });
         assert!(furthest(&ours, &burns) < 1e-4);

@@ -65,7 +65,8 @@ impl Loader<'_> {
 
     fn row(&mut self, name: &str, parts: &[&str]) -> Result<Tensor<2>> {
         let width = self.width;
-        let parts = parts.iter().map(|part| self.values(&format!("{name}.{part}"), &[width])).collect::<Result<Vec<_>>>()?;
+        let parts =
+            parts.iter().map(|part| self.values(&format!("{name}.{part}"), &[width])).collect::<Result<Vec<_>>>()?;
         Ok(tensor(parts.concat(), [1, parts.len() * width], self.device))
     }
 
@@ -94,10 +95,15 @@ impl Dino {
         let checkpoint = Checkpoint::open(files::find(path, PLACES, CURE)?, CURE)?;
         let [_, places, width] = checkpoint.shape("embeddings.position_embeddings")?;
         let side = (places - 1).isqrt();
-        if side == 0 || side * side + 1 != places || !width.is_multiple_of(HEAD_WIDTH) || checkpoint.has("embeddings.register_tokens") {
+        if side == 0
+            || side * side + 1 != places
+            || !width.is_multiple_of(HEAD_WIDTH)
+            || checkpoint.has("embeddings.register_tokens")
+        {
             return Err(checkpoint.refusal("it has registers, or other positions or heads than DINOv2".into()));
         }
-        let count = (1..).take_while(|index| checkpoint.has(&format!("encoder.layer.{index}.norm1.weight"))).count() + 1;
+        let count =
+            (1..).take_while(|index| checkpoint.has(&format!("encoder.layer.{index}.norm1.weight"))).count() + 1;
         let mut loader = Loader { checkpoint, identity: Identity::default(), width, device };
         let positions = loader.values("embeddings.position_embeddings", &[1, places, width])?;
         let class = loader.values("embeddings.cls_token", &[1, 1, width])?;
@@ -122,8 +128,13 @@ impl Dino {
 
     /// From 256 rows of 256 RGB pixels to `[81, width]`.
     pub fn encode(&self, picture: &[u8]) -> Vec<f32> {
-        let (width, linear) = (self.width(), |x, (weight, bias): &Linear| ops::linear(x, weight.clone(), bias.clone(), 0));
-        let everywhere = |table: &Tensor<2>| Modulation { table: table.clone(), part: 0, runs: Runs::uniform(1 + PATCHES * PATCHES) };
+        let (width, linear) =
+            (self.width(), |x, (weight, bias): &Linear| ops::linear(x, weight.clone(), bias.clone(), 0));
+        let everywhere = |table: &Tensor<2>| Modulation {
+            table: table.clone(),
+            part: 0,
+            runs: Runs::uniform(1 + PATCHES * PATCHES),
+        };
         let norm = |x: &Tensor<2>, table| ops::norm(x.clone(), everywhere(table), DType::F32);
         let mixing = Mixing { heads: width / HEAD_WIDTH, sequences: 1, edges: Edges::All(None) };
 
@@ -136,7 +147,8 @@ impl Dino {
             let hidden = ops::linear_gelu(norm(&x, &norms[1]), up.0.clone(), up.1.clone());
             x = ops::gated_add(x, linear(hidden, down), everywhere(&scales[1]));
         }
-        let patches = norm(&x, &self.norm).narrow(0, 1, PATCHES * PATCHES).reshape([PATCHES / 2, 2, PATCHES / 2, 2, width]);
+        let patches =
+            norm(&x, &self.norm).narrow(0, 1, PATCHES * PATCHES).reshape([PATCHES / 2, 2, PATCHES / 2, 2, width]);
         values(patches.sum_dim(3).sum_dim(1) / 4.0)
     }
 }
@@ -166,7 +178,11 @@ fn resized(positions: &[f32], side: usize, width: usize) -> Vec<f32> {
         let place = (at as f32 + 0.5) * side as f32 / PATCHES as f32 - 0.5;
         [-1.0, 0.0, 1.0, 2.0].map(|offset| {
             let (source, x) = (place.floor() + offset, (place.floor() + offset - place).abs());
-            let weight = if x <= 1.0 { ((A + 2.0) * x - (A + 3.0)) * x * x + 1.0 } else { A * (((x - 5.0) * x + 8.0) * x - 4.0) };
+            let weight = if x <= 1.0 {
+                ((A + 2.0) * x - (A + 3.0)) * x * x + 1.0
+            } else {
+                A * (((x - 5.0) * x + 8.0) * x - 4.0)
+            };
             ((source as usize).min(side - 1), weight)
         })
     };

@@ -55,7 +55,7 @@ impl Mixing {
 
     /// The twin, in Burn's own operations and with their gradients.
     fn plain(&self, parts: [Tensor<2>; 3]) -> Tensor<2> {
-        let (Mixing { heads, sequences, .. }, is_in_time) = (*self, matches!(self.edges, Edges::Earlier));
+        let (&Mixing { heads, sequences, .. }, is_in_time) = (self, matches!(self.edges, Edges::Earlier));
         let [mut q, mut k, v] = parts.map(|part| {
             let [length, width] = [part.dims()[0] / sequences, part.dims()[1] / heads];
             match is_in_time {
@@ -63,7 +63,8 @@ impl Mixing {
                 false => part.reshape([sequences, length, heads, width]).swap_dims(1, 2),
             }
         });
-        let ([_, _, asking, width], [_, _, asked, value_width], device) = (q.dims(), v.dims(), v.device().without_autodiff());
+        let ([_, _, asking, width], [_, _, asked, value_width], device) =
+            (q.dims(), v.dims(), v.device().without_autodiff());
         if is_in_time {
             (q, k) = (rotated(q, asked - asking), rotated(k, 0));
         }
@@ -72,7 +73,8 @@ impl Mixing {
             Edges::All(None) => scores,
             Edges::All(Some(real)) => scores + ((real.neg() + 1.0) * HIDDEN).reshape([sequences, 1, 1, asked]),
             Edges::Near { positions, sharpness } => {
-                let apart = positions.clone().reshape([sequences, asked, 1, 2]) - positions.reshape([sequences, 1, asked, 2]);
+                let apart =
+                    positions.clone().reshape([sequences, asked, 1, 2]) - positions.reshape([sequences, 1, asked, 2]);
                 let squares = apart.square().sum_dim(3).reshape([sequences, 1, asked, asked]);
                 scores - squares * sharpness.reshape([1, heads, 1, 1])
             }

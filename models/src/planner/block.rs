@@ -41,7 +41,13 @@ impl Block {
         w.get(self.widening) + flat(first.collect(), &w.device())
     }
 
-    pub fn forward(&self, w: &Weights, Tokens { frames, entities, text }: Tokens, nodes: &Nodes, past: &mut Past) -> Tokens {
+    pub fn forward(
+        &self,
+        w: &Weights,
+        Tokens { frames, entities, text }: Tokens,
+        nodes: &Nodes,
+        past: &mut Past,
+    ) -> Tokens {
         let (instruction, Past([of_frames, of_entities])) = (self.query.1.keys_and_values(w, text.clone()), past);
         let [frames, entities] = [(frames, of_frames), (entities, of_entities)].map(|(x, past)| {
             let mixing = Mixing { heads: self.heads, sequences: 1, edges: Edges::All(None) };
@@ -49,7 +55,8 @@ impl Block {
             self.temporal(w, x.clone(), nodes.count(), past) + x
         });
         let entities = self.spatial(w, entities.clone(), nodes) + entities;
-        let [frames, entities] = [frames, entities].map(|x| self.feed.1.forward(w, self.feed.0.forward(w, x.clone())) + x);
+        let [frames, entities] =
+            [frames, entities].map(|x| self.feed.1.forward(w, self.feed.0.forward(w, x.clone())) + x);
         Tokens { frames, entities, text }
     }
 
@@ -65,7 +72,8 @@ impl Block {
 
     fn spatial(&self, w: &Weights, x: Tensor<2>, nodes: &Nodes) -> Tensor<2> {
         let (positions, sharpness) = (nodes.positions.clone(), (self.log_widths(w) * -2.0).exp() * 0.5);
-        let mixing = Mixing { heads: self.heads, sequences: nodes.count(), edges: Edges::Near { positions, sharpness } };
+        let mixing =
+            Mixing { heads: self.heads, sequences: nodes.count(), edges: Edges::Near { positions, sharpness } };
         let x = self.spatial.0.forward(w, x);
         self.spatial.1.forward(w, x.clone(), self.spatial.1.keys_and_values(w, x), &mixing)
     }

@@ -54,7 +54,11 @@ impl Pool {
         let x = self.norm.forward(w, joined([tokens.frames.clone(), tokens.entities.clone()], nodes));
         // With a query of 1, a key of one number is its own score.
         let mixing = Mixing { heads: self.heads, sequences: nodes, edges: Edges::All(None) };
-        mixing.of(Tensor::ones([nodes, self.heads], &w.device()), self.score.forward(w, x.clone()), self.value.forward(w, x))
+        mixing.of(
+            Tensor::ones([nodes, self.heads], &w.device()),
+            self.score.forward(w, x.clone()),
+            self.value.forward(w, x),
+        )
     }
 }
 

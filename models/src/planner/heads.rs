@@ -85,7 +85,8 @@ impl Output {
     pub(super) fn of_each(answers: Answers, events: Events, nodes: &Nodes) -> Vec<Output> {
         let Answers { kind, ordinal, phrase, has_point, pointer, targets } = answers;
         let [kind, ordinal, phrase, pointer] = [kind, ordinal, phrase, pointer].map(|x| values(log_softmax(x).exp()));
-        let (has_point, targets, counts, count) = (values(has_point), values(targets), values(events.counts), nodes.count());
+        let (has_point, targets, counts, count) =
+            (values(has_point), values(targets), values(events.counts), nodes.count());
         let output = |node: usize| {
             let row = |all: &[f32]| all[node * (all.len() / count)..][..all.len() / count].to_vec();
             Output {

@@ -11,7 +11,8 @@ use crate::rule::{Input, with_gradient};
 use crate::{GradientSink, Weights};
 
 /// The columns of the losses: their sum, and the terms with their weights, each a mean over the nodes.
-pub const LOSS_TERMS: [&str; 9] = ["total", "event", "count", "kind", "ordinal", "phrase", "has_point", "pointer", "offset"];
+pub const LOSS_TERMS: [&str; 9] =
+    ["total", "event", "count", "kind", "ordinal", "phrase", "has_point", "pointer", "offset"];
 const START_WEIGHT: f32 = 10.0;
 const COUNT_WEIGHT: f32 = 0.1;
 const OFFSET_WEIGHT: f32 = 10.0;
@@ -118,7 +119,14 @@ impl Planner {
     }
 
     /// Also sends `sink` the gradient of `scale` times their total.
-    pub fn backward(&self, weights: &Weights, nodes: &Nodes, labels: &Labels, scale: f64, sink: &GradientSink) -> Tensor<2> {
+    pub fn backward(
+        &self,
+        weights: &Weights,
+        nodes: &Nodes,
+        labels: &Labels,
+        scale: f64,
+        sink: &GradientSink,
+    ) -> Tensor<2> {
         if !self.config.recompute {
             return weights.backward(scale, sink, |w| self.losses(w, nodes, labels));
         }
@@ -148,12 +156,21 @@ impl Tokens {
 }
 
 /// A node whose backward pass gives `tokens` these gradients, and `loss` a gradient of 1.
-fn seeded(tokens: Option<Tokens>, gradients: [Option<Tensor<2>>; 3], loss: Option<Tensor<2>>, w: &Weights) -> Tensor<2> {
+fn seeded(
+    tokens: Option<Tokens>,
+    gradients: [Option<Tensor<2>>; 3],
+    loss: Option<Tensor<2>>,
+    w: &Weights,
+) -> Tensor<2> {
     let mut parts = tokens.into_iter().flat_map(Tokens::parts);
     // A parent that is given no gradient would find none in its own backward step.
     let [a, b, c] = gradients.each_ref().map(|gradient| parts.next().filter(|_| gradient.is_some()));
-    with_gradient([a, b, c, loss].each_ref().map(|x| x.as_ref().map(Input::of)), Tensor::zeros([1, 1], &w.device()), move |one| {
-        let [a, b, c] = gradients.each_ref().map(|gradient| gradient.as_ref().map(Input::of));
-        [a, b, c, Some(Input::of(&one))]
-    })
+    with_gradient(
+        [a, b, c, loss].each_ref().map(|x| x.as_ref().map(Input::of)),
+        Tensor::zeros([1, 1], &w.device()),
+        move |one| {
+            let [a, b, c] = gradients.each_ref().map(|gradient| gradient.as_ref().map(Input::of));
+            [a, b, c, Some(Input::of(&one))]
+        },
+    )
 }

@@ -52,7 +52,17 @@ pub struct PlannerConfig {
 impl Default for PlannerConfig {
     fn default() -> Self {
         let phrases = Vec::new();
-        Self { dim: 256, layers: 4, heads: 8, vision_dim: 2048, text_dim: 2048, entities: 192, grid: 9, phrases, recompute: true }
+        Self {
+            dim: 256,
+            layers: 4,
+            heads: 8,
+            vision_dim: 2048,
+            text_dim: 2048,
+            entities: 192,
+            grid: 9,
+            phrases,
+            recompute: true,
+        }
     }
 }
 
@@ -122,7 +132,8 @@ impl Planner {
     pub fn new(config: PlannerConfig) -> Self {
         let mut parameters = Vec::new();
         let embedding = embedding::Embedding::new(Scope::root(&mut parameters, "inputs", true), &config);
-        let block = |parameters: &mut _, index| Block::new(Scope::root(parameters, &format!("blocks.{index}"), true), &config);
+        let block =
+            |parameters: &mut _, index| Block::new(Scope::root(parameters, &format!("blocks.{index}"), true), &config);
         let mut blocks: Vec<_> = (0..config.layers / 2).map(|index| block(&mut parameters, index)).collect();
         let counter = Counter::new(Scope::root(&mut parameters, "counter", false), &config);
         blocks.extend((config.layers / 2..config.layers).map(|index| block(&mut parameters, index)));

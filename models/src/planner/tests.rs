@@ -14,7 +14,10 @@ fn small() -> PlannerConfig {
 
 fn nodes(range: Range<usize>) -> Nodes {
     let part = |each: usize| on_cpu(drawn(NODES * each, each)[range.start * each..range.end * each].into());
-    Nodes::new(&small(), [part(9 * 5), part(5), part(4 * ENTITY_INPUTS), part(4 * 2) * 0.1, part(2), on_cpu(drawn(3 * 6, 0))])
+    Nodes::new(
+        &small(),
+        [part(9 * 5), part(5), part(4 * ENTITY_INPUTS), part(4 * 2) * 0.1, part(2), on_cpu(drawn(3 * 6, 0))],
+    )
 }
 
 #[test]
@@ -32,7 +35,8 @@ fn node_by_node_gives_the_answers_of_the_whole_episode() {
     let whole = planner.forward(&w, &nodes(0..NODES), &mut Memory::default());
     let online = [0..1, 1..2, 2..6, 6..7].map(|range| planner.forward(&w, &nodes(range), &mut memory)).concat();
     let numbers = |outputs: &[Output]| {
-        let each = |o: &Output| [&o.kind, &o.ordinal, &o.phrase, &o.pointer, o.targets.as_flattened(), &o.counts].concat();
+        let each =
+            |o: &Output| [&o.kind, &o.ordinal, &o.phrase, &o.pointer, o.targets.as_flattened(), &o.counts].concat();
         Vec::from_iter(outputs.iter().flat_map(each))
     };
     assert!(furthest(&numbers(&online), &numbers(&whole)) < 1e-5);
@@ -43,10 +47,13 @@ fn node_by_node_gives_the_answers_of_the_whole_episode() {
 #[test]
 fn recomputing_gives_every_parameter_the_same_gradient() {
     let gradients = |recompute: bool| {
-        let (planner, found) = (Planner::new(PlannerConfig { recompute, ..small() }), Arc::new(Mutex::new(BTreeMap::new())));
-        let parts = [KINDS, ORDINALS, PHRASES, 1, KINDS, KINDS, 4, 2].map(|width| on_cpu(drawn(NODES * width, 1)).abs());
+        let (planner, found) =
+            (Planner::new(PlannerConfig { recompute, ..small() }), Arc::new(Mutex::new(BTreeMap::new())));
+        let parts =
+            [KINDS, ORDINALS, PHRASES, 1, KINDS, KINDS, 4, 2].map(|width| on_cpu(drawn(NODES * width, 1)).abs());
         let (labels, into) = (Labels::new(&small(), parts), found.clone());
-        let sink: GradientSink = Arc::new(move |at, gradient| assert!(into.lock().unwrap().insert(at, values(gradient)).is_none()));
+        let sink: GradientSink =
+            Arc::new(move |at, gradient| assert!(into.lock().unwrap().insert(at, values(gradient)).is_none()));
         let losses = planner.backward(&weights(planner.parameters(), 0.1), &nodes(0..NODES), &labels, 0.5, &sink);
         let found = std::mem::take(&mut *found.lock().unwrap());
         assert_eq!(found.len(), planner.parameters().len());

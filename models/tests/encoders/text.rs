@@ -44,10 +44,8 @@ fn t5_matches_transformers() {
 
 #[test]
 fn the_real_flan_t5_matches_transformers() {
-    match std::env::var_os("LOCKSTEP_FLAN_T5") {
-        Some(folder) => assert_matches(&open(folder.as_ref()), &fixture("expected/flan-t5-small.safetensors")),
-        None => eprintln!("skipped: LOCKSTEP_FLAN_T5 does not name a download of google/flan-t5-small"),
-    }
+    let Some(folder) = crate::published::download("google/flan-t5-small") else { return };
+    assert_matches(&open(&folder), &fixture("expected/flan-t5-small.safetensors"));
 }
 
 #[test]

@@ -161,7 +161,8 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 fn parse<T: DeserializeOwned>(url: &str, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| unreadable(url, error))
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+        .map_err(|error| unreadable(url, error))
 }
 
 fn unreadable(url: &str, cause: impl std::fmt::Display) -> Error {

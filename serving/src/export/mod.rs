@@ -120,7 +120,8 @@ impl Export<Model> {
 
     fn of(folder: &Folder) -> Result<Self> {
         let (about, file) = (About::of(folder)?, folder.tensors(WEIGHTS)?);
-        let weights = about.model.parameters().into_iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));
+        let weights =
+            about.model.parameters().into_iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));
         let (weights, mut instructions) = (weights.collect::<Result<_>>()?, BTreeMap::new());
         if about.model.text_dim().is_some() {
             let (tokens, texts) = (folder.tensors(INSTRUCTIONS[0])?, folder.json::<Vec<String>>(INSTRUCTIONS[1])?);

@@ -65,7 +65,8 @@ fn run(loaded: &Loaded, [features, tracks, picture, text, state, noise]: [Vec<f3
     let sights = Vec::from_iter(features.chunks(features.len() / NODES).zip(tracks.chunks(2 * ENTITIES)).map(sight));
 
     if let Model::Planner(_) = loaded.about.model {
-        let verdicts = Graph::new(text).extend(&loaded.planner()?, &loaded.weights, &[(&sights[0], true), (&sights[1], false)]);
+        let verdicts =
+            Graph::new(text).extend(&loaded.planner()?, &loaded.weights, &[(&sights[0], true), (&sights[1], false)]);
         return Ok(verdicts.into_iter().flat_map(|verdict| [verdict.pointer, verdict.counts].concat()).collect());
     }
     let subgoal = Subgoal { kind: Subgoal::PLACE, ordinal: 1, phrase: String::new(), point: Some(sights[0].tracks[0]) };

@@ -36,6 +36,25 @@ fn entry<'a, 'b>(entries: &'b [(ValueRef<'a>, ValueRef<'a>)], name: &str) -> Opt
     entries.iter().find(|(key, _)| text(key) == Some(name)).map(|(_, value)| value)
 }
 
+/// A `str`, `bytes`, or a NumPy array or scalar of one of them.
+pub fn wording(value: &ValueRef) -> Option<String> {
+    let ValueRef::Map(entries) = value else { return text(value).map(String::from) };
+    let (kind, length) = text(entry(entries, "dtype")?)?.split_at_checked(2)?;
+    let is_one = |bytes: &[u8], size: usize| length.parse() == Ok(bytes.len() / size);
+    let padded: String = match (kind, entry(entries, "data")?) {
+        ("<U", ValueRef::Binary(bytes)) if is_one(bytes, 4) => bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&letter| char::from_u32(u32::from_le_bytes(letter)))
+            .collect::<Option<_>>()?,
+        ("|S", data @ ValueRef::Binary(bytes)) if is_one(bytes, 1) => text(data)?.into(),
+        ("<U", data @ ValueRef::String(_)) => text(data)?.into(),
+        _ => return None,
+    };
+    Some(padded.trim_end_matches('\0').into())
+}
+
 /// The size of one number, and how to read it.
 fn reader(dtype: &str) -> Option<(usize, Reader)> {
     macro_rules! of {
@@ -165,4 +184,20 @@ fn flatten(value: &ValueRef, bytes: &mut Vec<u8>) -> Option<Vec<usize>> {
     };
     bytes.extend(number.to_le_bytes());
     Some(Vec::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_numpy_string_is_text_and_two_are_not() {
+        let letters = Vec::from_iter("Lösen\0".chars().flat_map(|letter| u32::from(letter).to_le_bytes()));
+        let array =
+            |dtype| ValueRef::Map(vec![("dtype".into(), ValueRef::from(dtype)), ("data".into(), letters[..].into())]);
+        assert_eq!(
+            [array("<U6"), array("<U3"), array("<f4")].map(|value| wording(&value)),
+            [Some("Lösen".into()), None, None]
+        );
+    }
 }

@@ -48,12 +48,16 @@ impl Server {
     /// Runs the agent on this thread, and does not return. `ready` is called before the first request.
     pub fn run_agent(self, agent: &Agent, ready: impl FnOnce(SocketAddr)) {
         let (address, (errands, queue)) = (self.address(), channel());
-        let [planner, controller] = agent.about().map(|about| {
-            map([("run", about.source.run.as_str().into()), ("step", about.source.step.into())])
-        });
-        let greeting = packed(map([("planner", planner), ("controller", controller), ("action_horizon", HORIZON.into())]));
+        let [planner, controller] = agent
+            .about()
+            .map(|about| map([("run", about.source.run.as_str().into()), ("step", about.source.step.into())]));
+        let greeting =
+            packed(map([("planner", planner), ("controller", controller), ("action_horizon", HORIZON.into())]));
         let open = move |connection| -> Box<dyn Talk> { Box::new(Client { connection, errands: errands.clone() }) };
-        door::open(self.listener, House { settings: self.settings, greeting, open: Box::new(open), is_challenge: true });
+        door::open(
+            self.listener,
+            House { settings: self.settings, greeting, open: Box::new(open), is_challenge: true },
+        );
         ready(address);
 
         let mut attempts = HashMap::new();
@@ -81,12 +85,18 @@ fn answer(agent: &Agent, message: &[u8], attempt: &mut Option<Attempt>) -> Resul
         return Ok(packed(map([("reset_finished", Value::from(true))])));
     }
     let (front, wrist) = (list(&fields, CAMERAS[0])?, list(&fields, CAMERAS[1])?);
-    require!(front.len() == wrist.len(), "there are {} front and {} wrist frames; send as many", front.len(), wrist.len());
+    require!(
+        front.len() == wrist.len(),
+        "there are {} front and {} wrist frames; send as many",
+        front.len(),
+        wrist.len()
+    );
     let last = |key| Array::named(key, list(&fields, key)?.last().expect("a list is not empty"))?.values();
     let (mut state, gripper) = (last("joint_state_list")?, last("gripper_state_list")?);
     state.extend(gripper.first());
 
-    let is_first = fields.find(&["is_first_step"])?.map_or(Ok(attempt.is_none()), |_| is_set(&fields, "is_first_step"))?;
+    let is_first =
+        fields.find(&["is_first_step"])?.map_or(Ok(attempt.is_none()), |_| is_set(&fields, "is_first_step"))?;
     if is_first {
         *attempt = Some(agent.begin(instruction(&fields)?, front.len() - 1)?);
     }
@@ -107,7 +117,9 @@ fn is_set(fields: &Fields, key: &str) -> Result<bool> {
 fn list<'a>(fields: &'a Fields, key: &str) -> Result<&'a [ValueRef<'a>]> {
     match fields.find(&[key])?.map(|field| &field.value) {
         Some(ValueRef::Array(items)) if !items.is_empty() => Ok(items),
-        Some(_) => Err(Error::Invalid(format!("{key:?} must be a list, with an array for each frame since the last request"))),
+        Some(_) => {
+            Err(Error::Invalid(format!("{key:?} must be a list, with an array for each frame since the last request")))
+        }
         None => Err(Error::Invalid(format!("the request has no {key:?}, only {:?}; send it", fields.keys()))),
     }
 }

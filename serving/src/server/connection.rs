@@ -26,12 +26,14 @@ struct Connection<'a> {
     talk: Box<dyn Talk>,
     requests: u64,
     problems: usize,
+    warnings: usize,
 }
 
 pub fn serve(stream: TcpStream, number: u64, house: &House) {
     let peer = stream.peer_addr().map_or(String::new(), |address| format!(" from {address}"));
     tracing::info!("connection {number}{peer}");
-    let mut connection = Connection { number, house, talk: (house.open)(number), requests: 0, problems: 0 };
+    let mut connection =
+        Connection { number, house, talk: (house.open)(number), requests: 0, problems: 0, warnings: 0 };
     let cause = connection.converse(stream).err().map_or(String::new(), |error| format!(": {error}"));
     tracing::info!("connection {number} has ended after {} requests{cause}", connection.requests);
 }
@@ -63,7 +65,10 @@ impl Connection<'_> {
                 Err(error) => return Err(error),
             };
             self.requests += 1;
-            self.talk.warning().iter().for_each(|warning| self.log(warning));
+            if let Some(warning) = self.talk.warning().filter(|_| self.warnings < LOGGED_PROBLEMS) {
+                self.warnings += 1;
+                tracing::warn!("connection {}: {warning}", self.number);
+            }
             match answer.inspect_err(|error| self.log(error)) {
                 Ok(answer) => socket.send(Message::binary(answer))?,
                 Err(error) if self.house.is_challenge => return close(socket, error.to_string(), CloseCode::Error),

@@ -85,14 +85,22 @@ pub fn open(listener: TcpListener, house: House) {
     });
 }
 
-fn receive(mut stream: TcpStream, number: u64, knocking: Place, house: &House, inside: &Arc<AtomicUsize>, caller: &Caller) {
+fn receive(
+    mut stream: TcpStream,
+    number: u64,
+    knocking: Place,
+    house: &House,
+    inside: &Arc<AtomicUsize>,
+    caller: &Caller,
+) {
     let Ok(head) = read_head(&mut stream) else { return };
     let most = house.settings.max_connections;
     let full = || ("503 Service Unavailable", format!("all {most} connections are taken; see --max-connections"));
-    let (visit, _place) = match admit(&head, house).and_then(|visit| Ok((visit, Place::take(inside, most).ok_or_else(full)?))) {
-        Ok(admitted) => admitted,
-        Err(refusal) => return respond(stream, Err(refusal)),
-    };
+    let (visit, _place) =
+        match admit(&head, house).and_then(|visit| Ok((visit, Place::take(inside, most).ok_or_else(full)?))) {
+            Ok(admitted) => admitted,
+            Err(refusal) => return respond(stream, Err(refusal)),
+        };
     drop(knocking);
     let ask = |message| {
         let answer = caller.lock().unwrap_or_else(PoisonError::into_inner).answer(message);
@@ -120,8 +128,12 @@ fn respond(mut stream: TcpStream, answer: Result<Vec<u8>, Answer>) {
         Ok(body) => ("200 OK", "application/msgpack", body),
         Err((status, text)) => (status, "text/plain", (text + "\n").into()),
     };
-    let head = format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-    let sent = stream.set_write_timeout(Some(SLOWEST_TRANSFER)).and_then(|()| stream.write_all(&[head.into(), body].concat()));
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    let sent =
+        stream.set_write_timeout(Some(SLOWEST_TRANSFER)).and_then(|()| stream.write_all(&[head.into(), body].concat()));
     sent.and_then(|()| connection::drain(&mut stream)).ok();
 }
 
@@ -184,7 +196,9 @@ fn admit(head: &[u8], House { settings, is_challenge, .. }: &House) -> Result<Vi
         (_, Some("GET"), "/metadata", _) => Ok(Visit::Metadata),
         (_, Some("POST"), "/reset", _) => Ok(Visit::Reset),
         (_, Some("POST"), "/infer", None) => Err(("411 Length Required", "send a Content-Length".into())),
-        (_, Some("POST"), "/infer", Some(length)) if length <= settings.max_message_bytes => Ok(Visit::Infer(body, length)),
+        (_, Some("POST"), "/infer", Some(length)) if length <= settings.max_message_bytes => {
+            Ok(Visit::Infer(body, length))
+        }
         (_, Some("POST"), "/infer", _) => Err(("413 Content Too Large", settings.too_large())),
         _ => Err(("426 Upgrade Required", "connect with a websocket, or ask /healthz".into())),
     }

@@ -44,7 +44,10 @@ impl Server {
         let open = move |connection| -> Box<dyn Talk> {
             Box::new(Robot { connection, layout: layout.clone(), errands: errands.clone(), plans: 0, warning: None })
         };
-        door::open(self.listener, House { settings: self.settings, greeting, open: Box::new(open), is_challenge: false });
+        door::open(
+            self.listener,
+            House { settings: self.settings, greeting, open: Box::new(open), is_challenge: false },
+        );
         ready(address);
         work(policy, without_touch, &queue);
         Ok(())

@@ -18,6 +18,7 @@ pub fn metadata(policy: &Policy, layout: &Layout) -> Vec<u8> {
         ("run", source.run.as_str().into()),
         ("step", source.step.into()),
         ("weights_digest", source.weights_digest.as_str().into()),
+        ("averaged", source.averaged.into()),
         ("cameras", texts(&layout.cameras)),
         ("latent_shape", layout.latent.map_or(Value::Nil, Value::from_iter)),
         ("state_names", texts(&robot.state_names)),

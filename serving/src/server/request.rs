@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use lockstep_dataset::{Quantiles, Robot, Touch, require};
 
 use super::Settings;
-use super::array::Array;
-use super::message::{Field, Fields, text};
+use super::array::{Array, wording};
+use super::message::{Field, Fields};
 use crate::observation::short_name;
 use crate::{Error, Observation, Policy, Result};
 
@@ -139,9 +139,7 @@ impl Layout {
     fn prompt(&self, fields: &Fields) -> Result<Option<String>> {
         let field = if self.takes_prompt { self.find(fields, PROMPT)? } else { None };
         let Some(Field { key, value, .. }) = field else { return Ok(self.default_prompt.clone()) };
-        text(value)
-            .map(|text| Some(text.into()))
-            .ok_or_else(|| Error::Invalid(format!("{key:?} is not text; send a str")))
+        wording(value).map(Some).ok_or_else(|| Error::Invalid(format!("{key:?} is not text; send a str")))
     }
 }
 

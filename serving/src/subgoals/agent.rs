@@ -53,7 +53,8 @@ impl Agent {
             (&own.encoder, &own.text_encoder) == (&other.encoder, &other.text_encoder),
             "the planner and the controller were trained with different encoders; import their data with the same"
         );
-        let (eyes, wording) = (folders.vision_like(&own.encoder)?, Wording::new(own.text_encoder.as_ref(), known, folders)?);
+        let (eyes, wording) =
+            (folders.vision_like(&own.encoder)?, Wording::new(own.text_encoder.as_ref(), known, folders)?);
         wording.encoder()?;
         log.iter().try_for_each(|folder| log::prepare(folder))?;
         Ok(Agent { planner: (models.0, planner), controller: (models.1, controller), eyes, wording, log })
@@ -104,7 +105,10 @@ impl Agent {
         let moment = Moment { sight, state: &normalised, instruction, phrase, subgoal: subgoal.clone() };
         let noise = noise([0, attempt.frames as u64 - 1], COLUMNS)[..HORIZON * COLUMNS].into();
         let actions = units.actions(state, &act(controller, &controlling.weights, &[moment], noise), COLUMNS);
-        require!(actions.iter().all(|value| value.is_finite()), "the networks' output is not finite, so there are no actions");
+        require!(
+            actions.iter().all(|value| value.is_finite()),
+            "the networks' output is not finite, so there are no actions"
+        );
 
         let (step, nodes) = ((attempt.frames - 1).saturating_sub(attempt.demo_frames), attempt.graph.nodes);
         let plan = Entry::Plan { step, nodes, subgoal, counts };

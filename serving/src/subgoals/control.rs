@@ -1,6 +1,8 @@
 //! The controller's inputs, and its actions.
 
-use lockstep_dataset::nodes::{GRID, KINDS, ORDINALS, Point, SLOTS, Sight, Subgoal, fourier, nearness, normalised, slot_centre};
+use lockstep_dataset::nodes::{
+    GRID, KINDS, ORDINALS, Point, SLOTS, Sight, Subgoal, fourier, nearness, normalised, slot_centre,
+};
 pub use lockstep_models::controller::FOVEA;
 use lockstep_models::controller::{Controller, ControllerConfig, Situation, TEXT_TOKENS};
 use lockstep_models::{Weights, flat, values};

@@ -70,7 +70,11 @@ impl Folders {
         let encoder: Arc<dyn PatchEncoder> = match wanted.name.as_str() {
             "pixels" => Arc::new(Pixels),
             "dinov2" => open_dino(self.vision.as_deref(), self.gpu)?,
-            _ => return Err(Error::Invalid(format!("lockstep cannot compute the features {identity}; train on built-in ones"))),
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "lockstep cannot compute the features {identity}; train on built-in ones"
+                )));
+            }
         };
         let found = describe(&*encoder).identity;
         require!(found == *identity, "the features in training were {identity}, not {found}; give those as --encoder");
@@ -79,7 +83,11 @@ impl Folders {
 }
 
 impl Wording {
-    pub fn new(encoding: Option<&TextEncoding>, known: BTreeMap<String, Vec<f32>>, folders: &Folders) -> Result<Wording> {
+    pub fn new(
+        encoding: Option<&TextEncoding>,
+        known: BTreeMap<String, Vec<f32>>,
+        folders: &Folders,
+    ) -> Result<Wording> {
         let encoding = encoding.cloned().ok_or_else(|| Error::Invalid("the model has no text encoder".into()))?;
         Ok(Wording { encoding, folders: folders.clone(), known, encoder: OnceCell::new(), encoded: RefCell::default() })
     }
@@ -94,7 +102,10 @@ impl Wording {
                 _ => return Err(Error::Invalid(format!("lockstep cannot compute the tokens {identity}"))),
             };
             let found = encoder.encoding().identity;
-            require!(found == *identity, "the texts in training were by {identity}, not {found}; give that as --text-encoder");
+            require!(
+                found == *identity,
+                "the texts in training were by {identity}, not {found}; give that as --text-encoder"
+            );
             Ok(encoder)
         };
         self.encoder.get_or_init(open).clone()
@@ -110,6 +121,9 @@ impl Wording {
         if encoded.len() >= REMEMBERED {
             encoded.clear();
         }
-        Ok(encoded.entry(text.into()).or_insert(tokens.into_iter().map(|x| f16::from_f32(x).to_f32()).collect()).clone())
+        Ok(encoded
+            .entry(text.into())
+            .or_insert(tokens.into_iter().map(|x| f16::from_f32(x).to_f32()).collect())
+            .clone())
     }
 }

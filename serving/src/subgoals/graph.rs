@@ -63,7 +63,12 @@ impl Graph {
             let ends = self.ends.get_or_insert_with(|| [nodes[0].0.clone(), nodes[0].0.clone()]);
             let inputs = planner_inputs(config, &self.instruction, ends.each_ref(), nodes);
             let inputs = Nodes::new(config, inputs.map(|part| flat(part, &weights.device())));
-            verdicts.extend(planner.forward(weights, &inputs, &mut self.memory).into_iter().map(|output| Verdict::of(config, output)));
+            verdicts.extend(
+                planner
+                    .forward(weights, &inputs, &mut self.memory)
+                    .into_iter()
+                    .map(|output| Verdict::of(config, output)),
+            );
             ends[1] = nodes[nodes.len() - 1].0.clone();
             self.nodes += nodes.len();
         }
@@ -72,11 +77,15 @@ impl Graph {
 }
 
 impl Verdict {
-    fn of(config: &PlannerConfig, Output { kind, ordinal, phrase, has_point, pointer, targets, counts }: Output) -> Verdict {
+    fn of(
+        config: &PlannerConfig,
+        Output { kind, ordinal, phrase, has_point, pointer, targets, counts }: Output,
+    ) -> Verdict {
         let best = |all: &[f32]| (0..all.len()).max_by(|&a, &b| all[a].total_cmp(&all[b])).unwrap_or(0);
         let phrase = config.phrases.get(best(&phrase[..config.phrases.len()])).cloned().unwrap_or_default();
         let target = in_pixels(targets[best(&pointer)]);
-        let subgoal = Subgoal { kind: best(&kind), ordinal: best(&ordinal), phrase, point: has_point.then_some(target) };
+        let subgoal =
+            Subgoal { kind: best(&kind), ordinal: best(&ordinal), phrase, point: has_point.then_some(target) };
         Verdict { subgoal, target, pointer, counts }
     }
 }

@@ -16,12 +16,26 @@ pub const LOG_FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Entry {
-    Begin { format: u32, instruction: String, demo_frames: usize },
+    Begin {
+        format: u32,
+        instruction: String,
+        demo_frames: usize,
+    },
     /// With the sizes of its JPEGs, and the true subgoal if the client told it.
-    Frame { bytes: [usize; 2], label: Option<Subgoal> },
+    Frame {
+        bytes: [usize; 2],
+        label: Option<Subgoal>,
+    },
     /// At the frame before it. Steps count from the end of the demonstration.
-    Plan { step: usize, nodes: usize, subgoal: Subgoal, counts: Vec<f32> },
-    End { outcome: Ending },
+    Plan {
+        step: usize,
+        nodes: usize,
+        subgoal: Subgoal,
+        counts: Vec<f32>,
+    },
+    End {
+        outcome: Ending,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +53,8 @@ pub(super) struct Log {
 }
 
 pub(super) fn prepare(folder: &Path) -> Result<()> {
-    let unusable = |error| Error::Invalid(format!("cannot make {}: {error}; give --log another folder", folder.display()));
+    let unusable =
+        |error| Error::Invalid(format!("cannot make {}: {error}; give --log another folder", folder.display()));
     fs::create_dir_all(folder).map_err(unusable)
 }
 
@@ -48,7 +63,8 @@ impl Log {
     pub fn begin(folder: &Path) -> Log {
         let tries = (1..).map(|number| folder.join(format!("episode-{number:06}.jsonl")));
         let mut tries = tries.map(|path| (File::create_new(&path), path));
-        let is_free = |(made, _): &(io::Result<File>, _)| !made.as_ref().is_err_and(|e| e.kind() == ErrorKind::AlreadyExists);
+        let is_free =
+            |(made, _): &(io::Result<File>, _)| !made.as_ref().is_err_and(|e| e.kind() == ErrorKind::AlreadyExists);
         let (lines, path) = tries.find(is_free).expect("the numbers do not end");
         let files = lines.and_then(|lines| Ok([lines, File::create(path.with_extension("mjpeg"))?]));
         Log { files: files.inspect_err(|error| tracing::warn!("cannot write {}: {error}", path.display())).ok(), path }

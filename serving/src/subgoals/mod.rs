@@ -67,7 +67,8 @@ impl Loaded {
 impl About<Model> {
     pub(crate) fn is_not(&self, wanted: &str) -> Error {
         let (run, family) = (&self.source.run, self.model.family());
-        let pair = if self.model.reads_nodes() { "; give a planner first, and its controller as --controller" } else { "" };
+        let pair =
+            if self.model.reads_nodes() { "; give a planner first, and its controller as --controller" } else { "" };
         Error::Invalid(format!("{run:?} is of the family {family}, and {wanted} is needed here{pair}"))
     }
 }

@@ -108,11 +108,16 @@ impl Config {
         for (key, divisor) in DIVISIONS {
             let [whole, part] = [key, divisor].map(|key| values.get(key).and_then(Value::as_u64).unwrap_or(1));
             if !whole.is_multiple_of(part) {
-                return Err((key, format!("is {whole}, which cannot be split by `{divisor}` = {part}; change one of them")));
+                return Err((
+                    key,
+                    format!("is {whole}, which cannot be split by `{divisor}` = {part}; change one of them"),
+                ));
             }
         }
         let (key, problem) = match &self.model {
-            Model::Planner(_) if self.batch.micro != 1 => ("batch.micro", "must be 1 for a planner, as episodes differ in length"),
+            Model::Planner(_) if self.batch.micro != 1 => {
+                ("batch.micro", "must be 1 for a planner, as episodes differ in length")
+            }
             Model::Planner(model) if !GRID.is_multiple_of(model.grid) => ("model.grid", "must be 9, 3 or 1"),
             Model::Planner(model) if !model.dim.is_multiple_of(2 * model.heads) => {
                 ("model.dim", "must be an even multiple of `model.heads`, for the rotary positions")

@@ -202,7 +202,9 @@ impl Config {
     pub fn fact(&self) -> crate::Result<&FactConfig> {
         match &self.model {
             Model::Fact(fact) => Ok(fact),
-            other => Err(crate::Error::BadInput(format!("this is for FACT, and not for the family {}", other.family()))),
+            other => {
+                Err(crate::Error::BadInput(format!("this is for FACT, and not for the family {}", other.family())))
+            }
         }
     }
 

@@ -73,7 +73,8 @@ impl ConfigSource {
         // A run that is older than a key has 0 there, which the key may not allow.
         let is_unset = |key: &str, value: &Value| *value == 0 && super::check::minimum(key) > 0.0;
         let is_fact = config.fact().is_ok();
-        let is_default = |key: &str, value: &Value| defaults.get(key) == Some(value) && (is_fact || !key.starts_with("model."));
+        let is_default =
+            |key: &str, value: &Value| defaults.get(key) == Some(value) && (is_fact || !key.starts_with("model."));
         values.retain(|key, value| !key.starts_with("wandb.") && !is_unset(key, value) && !is_default(key, value));
         Self::of_layers(vec![Layer { origin: format!("the config of {url}"), values }], settings)
     }
@@ -152,7 +153,8 @@ impl ConfigSource {
             Model::Mlp(_) => of_model.extract_lossy().map(Model::Mlp),
         };
         let model = model.map_err(|error| wrong([vec!["model".into()], error.path].concat(), error.kind))?;
-        let config: Config = merged.merge(("model", model)).extract_lossy().map_err(|error| wrong(error.path, error.kind))?;
+        let config: Config =
+            merged.merge(("model", model)).extract_lossy().map_err(|error| wrong(error.path, error.kind))?;
         for (key, taken) in config.by_key().iter().filter_map(|(key, value)| Some((key, value.as_array()?.len()))) {
             let given =
                 self.layers.iter().rev().find_map(|layer| Some((&layer.origin, layer.values.get(key)?.as_array()?)));
@@ -173,7 +175,8 @@ impl ConfigSource {
 
     fn check_keys(&self) -> Result<()> {
         let model = by_key(serde_json::json!({ "model": self.defaults }));
-        let known: Vec<&str> = self.layers[0].values.keys().chain(model.keys()).map(String::as_str).chain([FAMILY]).collect();
+        let known: Vec<&str> =
+            self.layers[0].values.keys().chain(model.keys()).map(String::as_str).chain([FAMILY]).collect();
         for Layer { origin, values } in &self.layers {
             if let Some(key) = values.keys().find(|key| !known.contains(&key.as_str())) {
                 let nearest = nearest(key, known.iter().copied().chain(["extends"]).filter(|known| known != key));

@@ -1,4 +1,3 @@
-
 use super::*;
 use crate::Result;
 
@@ -26,9 +25,8 @@ fn assert_refused(outcome: Result<Config>, words: &[&str]) {
 
 #[test]
 fn presets_have_the_published_sizes() {
-    let sizes = ["fact_base", "fact_base_text", "fact_small", "fact_tiny"].map(|name| {
-        config(name, &[]).unwrap().model.parameter_count()
-    });
+    let sizes = ["fact_base", "fact_base_text", "fact_small", "fact_tiny"]
+        .map(|name| config(name, &[]).unwrap().model.parameter_count());
     assert_eq!(sizes, [208_641_216, 212_844_736, 109_168_576, 1_277_344]);
 }
 

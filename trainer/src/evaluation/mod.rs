@@ -32,7 +32,10 @@ impl Evaluation {
         supervisor: &Arc<dyn Supervisor>,
     ) -> Result<Option<Self>> {
         let loading = family.loading(0..1, 0);
-        let first = mixture.datasets().iter().find_map(|dataset| Some((dataset, dataset.held_out_starts(loading.blocks).first()?.0)));
+        let first = mixture
+            .datasets()
+            .iter()
+            .find_map(|dataset| Some((dataset, dataset.held_out_starts(loading.blocks).first()?.0)));
         let Some((dataset, id)) = first.filter(|_| config.eval.video_steps > 0) else { return Ok(None) };
         let filmed = (replica.link.rank == 0).then(|| dataset.held_out_episode(id, loading.width)).transpose()?;
         Ok(Some(Self {

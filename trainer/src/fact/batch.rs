@@ -44,7 +44,8 @@ impl FactFamily {
     }
 
     pub(super) fn batch(&self, mut next: Unbundler) -> Batch {
-        let FactConfig { blocks, width, use_force, fingers, tactile_channels, tactile_frames, .. } = *self.model.config();
+        let FactConfig { blocks, width, use_force, fingers, tactile_channels, tactile_frames, .. } =
+            *self.model.config();
         let samples = next.peek().unwrap_or(0) / (blocks * self.model.config().latent.iter().product::<usize>());
         let (per_block, flow) = ([samples, blocks], [samples, blocks, 2, HORIZON, width]);
         Batch {

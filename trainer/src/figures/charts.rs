@@ -35,19 +35,28 @@ pub struct Method {
 pub fn read(paths: &[PathBuf]) -> Result<Vec<Method>> {
     let mut methods = Vec::new();
     for path in paths {
-        let (name, form) = (path.display(), r#"{"methods": [{"name": "ours", "success": {"BinFill": 62.0}, "gpu_hours": 31}]}"#);
-        let unreadable = |cause: String| Error::BadInput(format!("cannot read {name}: {cause}; save it in UTF-8, as {form}"));
+        let (name, form) =
+            (path.display(), r#"{"methods": [{"name": "ours", "success": {"BinFill": 62.0}, "gpu_hours": 31}]}"#);
+        let unreadable =
+            |cause: String| Error::BadInput(format!("cannot read {name}: {cause}; save it in UTF-8, as {form}"));
         require!(path.metadata().map_or(0, |file| file.len()) <= MAX_FILE_BYTES, "{name} is larger than 1 MiB");
         let text = std::fs::read_to_string(path).map_err(|error| unreadable(error.to_string()))?;
-        let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| unreadable(error.to_string()))?;
+        let file: File =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| unreadable(error.to_string()))?;
         require!(!file.methods.is_empty(), "{name} has no method; add one");
         for Method { name: method, success, gpu_hours } in &file.methods {
             for (task, rate) in success {
                 let is_rate = rate.as_f64().is_some_and(|rate| (0.0..=100.0).contains(&rate));
                 require!(is_rate, "{name} has {rate} for {method:?} on {task:?}; give a number from 0 to 100");
             }
-            require!(!success.is_empty() || gpu_hours.is_some(), "{name} has no success or gpu_hours for {method:?}; add one");
-            require!(gpu_hours.is_none_or(|hours| (1e-3..1e9).contains(&hours)), "{name}: give {method:?} gpu_hours above 0");
+            require!(
+                !success.is_empty() || gpu_hours.is_some(),
+                "{name} has no success or gpu_hours for {method:?}; add one"
+            );
+            require!(
+                gpu_hours.is_none_or(|hours| (1e-3..1e9).contains(&hours)),
+                "{name}: give {method:?} gpu_hours above 0"
+            );
         }
         methods.extend(file.methods);
     }
@@ -66,7 +75,8 @@ fn tasks(methods: &[Method]) -> Vec<String> {
 /// `None` if no method has a success rate.
 pub fn success(methods: &[Method]) -> Option<Sheet> {
     let (tasks, methods) = (tasks(methods), Vec::from_iter(methods.iter().filter(|method| !method.success.is_empty())));
-    let axes = Axes { corner: (70, 70), size: (112 * tasks.len().max(6) as i32, 420), most: (tasks.len() as f32, 104.0) };
+    let axes =
+        Axes { corner: (70, 70), size: (112 * tasks.len().max(6) as i32, 420), most: (tasks.len() as f32, 104.0) };
     let mut sheet = (!tasks.is_empty()).then(|| Sheet::new(axes.size.0 + 100, 580 + 26 * methods.len() as i32))?;
     sheet.text((20, 34), 28, INK, "Success rate by task");
     sheet.axes(axes, "per cent", (0..=5).map(|tick| (20.0 * tick as f32, (20 * tick).to_string())));

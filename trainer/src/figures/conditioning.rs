@@ -14,11 +14,13 @@ use crate::subgoals::controller::moment;
 
 const ROWS: usize = 5;
 const COLUMNS: [&str; 4] = ["1. frame, label target", "2. mark, σ = 0.06", "3. fovea, 64 × 64", "4. memory tokens"];
-const TOKENS: [&str; 3] = ["step token: kind, ordinal and words", "point token: Fourier features", "goal token: fovea and scene"];
+const TOKENS: [&str; 3] =
+    ["step token: kind, ordinal and words", "point token: Fourier features", "goal token: fovea and scene"];
 const STRIP: i32 = 512;
 
 pub fn draw(subject: &Subject, episodes: impl Iterator<Item = Result<HeldOutEpisode>>) -> Result<Sheet> {
-    let (controller, weights, mut steps) = (subject.loaded.controller()?, &subject.loaded.weights, Vec::<(Sample, Point)>::new());
+    let (controller, weights, mut steps) =
+        (subject.loaded.controller()?, &subject.loaded.weights, Vec::<(Sample, Point)>::new());
     for episode in episodes {
         let episode = episode?;
         let firsts = episode.nodes().iter().filter(|node| !node.is_demo && node.begins_step());
@@ -28,16 +30,25 @@ pub fn draw(subject: &Subject, episodes: impl Iterator<Item = Result<HeldOutEpis
 
     let mut sheet = Sheet::new(1400, 100 + 300 * steps.len().min(ROWS) as i32);
     sheet.text((20, 34), 28, INK, "How a subgoal reaches the controller");
-    COLUMNS.iter().zip((20..).step_by(276)).for_each(|(title, left)| drop(sheet.text((left, 74), 21, INK, title)));
+    for (title, left) in COLUMNS.iter().zip((20..).step_by(276)) {
+        sheet.text((left, 74), 21, INK, title);
+    }
     for (at, top) in spread(steps.len(), ROWS).zip((120..).step_by(300)) {
         let (sample, point) = &steps[at];
         let (moment, point) = (moment(sample), *point);
-        sheet.text((20, top - 10), 18, FAINT_INK, &format!("episode {}, frame {} · {}", sample.episode, sample.frame, moment.subgoal));
+        sheet.text(
+            (20, top - 10),
+            18,
+            FAINT_INK,
+            &format!("episode {}, frame {} · {}", sample.episode, sample.frame, moment.subgoal),
+        );
         let view = sheet.picture(&moment.sight.picture, (20, top), 256);
         sheet.targets(view, Some(point), None, TARGET);
         let view = sheet.picture(&moment.sight.picture, (296, top), 256);
         for (slot, weight) in mark(point).enumerate() {
-            let corner = |end: usize| view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32)));
+            let corner = |end: usize| {
+                view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32)))
+            };
             sheet.fill(corner(0), corner(1), heat(weight), 0.7);
         }
         sheet.picture(&crop(moment.sight, point, FOVEA), (572, top), 256);
@@ -45,7 +56,9 @@ pub fn draw(subject: &Subject, episodes: impl Iterator<Item = Result<HeldOutEpis
         let seen = situations(controller.config(), &[moment]).map(|part| flat(part, &weights.device()));
         let memory = values(controller.memory(weights, Situation::from_parts(seen)));
         for ((token, name), top) in memory.chunks_exact(memory.len() / 3).zip(TOKENS).zip((top + 20..).step_by(86)) {
-            let (most, x) = (token.iter().fold(1e-9, |most, value| value.abs().max(most)), |at: usize| 848 + STRIP * at as i32 / token.len() as i32);
+            let (most, x) = (token.iter().fold(1e-9, |most, value| value.abs().max(most)), |at: usize| {
+                848 + STRIP * at as i32 / token.len() as i32
+            });
             sheet.text((848, top), 18, INK, name);
             for (at, value) in token.iter().enumerate() {
                 sheet.fill((x(at), top + 8), (x(at + 1), top + 52), heat(0.5 + 0.5 * value / most), 1.0);

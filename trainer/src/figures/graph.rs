@@ -15,7 +15,8 @@ const WIDTH_SHOWN: f32 = 0.08;
 
 fn draw_slots(sheet: &mut Sheet, view: View, marked: Option<usize>) {
     let corners = |slot: usize| {
-        [0, 1].map(|end| view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32))))
+        [0, 1]
+            .map(|end| view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32))))
     };
     (0..SLOTS).map(corners).for_each(|[from, to]| sheet.outline(from, to, plotters::style::WHITE, 1));
     marked.map(corners).into_iter().for_each(|[from, to]| sheet.outline(from, to, heat(1.0), 4));
@@ -35,7 +36,10 @@ pub fn anatomy(episode: &HeldOutEpisode, entities: usize) -> Sheet {
     let (nodes, mut sheet) = (episode.nodes(), Sheet::new(1960, 660));
     let (at, first) = (nodes.len() / 3, &nodes[0].sight);
     let (sight, previous) = (&nodes[at].sight, &nodes[at.saturating_sub(1)].sight);
-    sheet.heading(&format!("One graph node: episode {}, node {at}", episode.id()), &format!("Every token also reads: {}", episode.task()));
+    sheet.heading(
+        &format!("One graph node: episode {}, node {at}", episode.id()),
+        &format!("Every token also reads: {}", episode.task()),
+    );
 
     sheet.text((20, 104), 20, INK, &format!("81 frame tokens on a fixed grid; slot {SLOT_SHOWN} is marked"));
     let view = sheet.picture(&sight.picture, (20, 120), 512);
@@ -54,14 +58,20 @@ pub fn anatomy(episode: &HeldOutEpisode, entities: usize) -> Sheet {
     sheet.text((1400, 104), 20, INK, "first node");
     sheet.text((1524, 104), 20, INK, "now");
     let shown = [followed(nodes, entities)].into_iter().chain(spread(entities, 3));
-    for ((entity, top), colour) in shown.zip((120..).step_by(130)).zip([PALETTE[9], PALETTE[3], PALETTE[6], PALETTE[1]]) {
+    for ((entity, top), colour) in shown.zip((120..).step_by(130)).zip([PALETTE[9], PALETTE[3], PALETTE[6], PALETTE[1]])
+    {
         let now = sight.tracks[entity];
         sheet.ring(view.at(now), 14, colour);
         sheet.ring((1372, top + 54), 14, colour);
         sheet.picture(&crop(first, first.tracks[entity], PATCH), (1400, top), 108);
         sheet.picture(&crop(sight, now, PATCH), (1524, top), 108);
         let moved = |then: Point| format!("({:+.1}, {:+.1}) px", now[0] - then[0], now[1] - then[1]);
-        sheet.text((1648, top + 26), 19, INK, &format!("entity {entity}, {}", if sight.visible[entity] { "visible" } else { "hidden" }));
+        sheet.text(
+            (1648, top + 26),
+            19,
+            INK,
+            &format!("entity {entity}, {}", if sight.visible[entity] { "visible" } else { "hidden" }),
+        );
         sheet.text((1648, top + 56), 17, FAINT_INK, &format!("since the last node {}", moved(previous.tracks[entity])));
         sheet.text((1648, top + 82), 17, FAINT_INK, &format!("since the first {}", moved(first.tracks[entity])));
     }
@@ -86,9 +96,18 @@ pub fn edges(episode: &HeldOutEpisode, entities: usize, widths: &[Vec<f32>]) -> 
     }
 
     let sight = &nodes[nodes.len() / 3].sight;
-    sheet.text((20, 514), 20, INK, &format!("Spatial edge in node {}: the star reads the others, here with a width of {WIDTH_SHOWN}", nodes.len() / 3));
+    sheet.text(
+        (20, 514),
+        20,
+        INK,
+        &format!(
+            "Spatial edge in node {}: the star reads the others, here with a width of {WIDTH_SHOWN}",
+            nodes.len() / 3
+        ),
+    );
     let (view, own) = (sheet.picture(&sight.picture, (20, 528), 512), sight.tracks[entity]);
-    let weights = sight.tracks[..entities].iter().map(|&other| nearness(normalised(other), normalised(own), WIDTH_SHOWN));
+    let weights =
+        sight.tracks[..entities].iter().map(|&other| nearness(normalised(other), normalised(own), WIDTH_SHOWN));
     sheet.weights(view, &sight.tracks, &Vec::from_iter(weights));
     sheet.star(view.at(own), 15.0, WRONG);
     sheet.text((570, 560), 20, INK, "The width that each head has learned, as a share of the picture");

@@ -46,8 +46,11 @@ struct Out<'a>(&'a Path, Vec<PathBuf>);
 impl Out<'_> {
     fn put(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
         let path = self.0.join(name);
-        let written = std::fs::create_dir_all(path.parent().unwrap_or(self.0)).and_then(|()| std::fs::write(&path, bytes));
-        written.map_err(|error| Error::BadInput(format!("cannot write {}: {error}; give another --out", path.display())))?;
+        let written =
+            std::fs::create_dir_all(path.parent().unwrap_or(self.0)).and_then(|()| std::fs::write(&path, bytes));
+        written.map_err(|error| {
+            Error::BadInput(format!("cannot write {}: {error}; give another --out", path.display()))
+        })?;
         self.1.push(path);
         Ok(())
     }
@@ -62,7 +65,8 @@ impl From<VideoError> for Error {
 /// Draws each kind whose inputs are given, and returns the files. Progress is counted in episodes.
 pub fn draw_figures(figures: &Figures, progress: Progress) -> Result<Vec<PathBuf>> {
     let (Figures { planner, controller, weights, folders, .. }, mut out) = (figures, Out(&figures.out, Vec::new()));
-    let (results, logs) = (charts::read(&figures.results)?, figures.rollouts.as_deref().map(rollouts::find).transpose()?);
+    let (results, logs) =
+        (charts::read(&figures.results)?, figures.rollouts.as_deref().map(rollouts::find).transpose()?);
     let checkpoint = if planner.is_some() { Choice::Newest } else { weights.checkpoint };
     let of_controller = ExportOptions { checkpoint, data: weights.data.clone(), ..*weights };
     let controller = controller.as_ref().map(|url| Subject::open(url, &of_controller, folders)).transpose()?;
@@ -83,7 +87,10 @@ pub fn draw_figures(figures: &Figures, progress: Progress) -> Result<Vec<PathBuf
 
 impl Figures {
     /// With their number.
-    fn chosen<'a>(&self, subject: &'a Subject) -> Result<(usize, impl Iterator<Item = Result<HeldOutEpisode>> + use<'a>)> {
+    fn chosen<'a>(
+        &self,
+        subject: &'a Subject,
+    ) -> Result<(usize, impl Iterator<Item = Result<HeldOutEpisode>> + use<'a>)> {
         let mut ids = subject.ids();
         for id in &self.episodes {
             require!(ids.contains(id), "--episodes has {id}, which is not held out; those that are: {ids:?}");
@@ -95,20 +102,27 @@ impl Figures {
 }
 
 fn of_planner(subject: &Subject, figures: &Figures, out: &mut Out, progress: Progress) -> Result<()> {
-    let (planner, weights, (count, episodes)) = (subject.loaded.planner()?, &subject.loaded.weights, figures.chosen(subject)?);
+    let (planner, weights, (count, episodes)) =
+        (subject.loaded.planner()?, &subject.loaded.weights, figures.chosen(subject)?);
     for (done, episode) in (0..).zip(episodes) {
         progress(done, count as u64);
         let episode = episode?;
         let (id, verdicts) = (episode.id(), verdicts(&planner, weights, episode.sample(0).text, episode.nodes()));
         if done == 0 {
             out.put("01_graph_node/node_anatomy.png", graph::anatomy(&episode, planner.config().entities).png())?;
-            out.put("01_graph_node/edges.png", graph::edges(&episode, planner.config().entities, &planner.widths(weights)).png())?;
+            out.put(
+                "01_graph_node/edges.png",
+                graph::edges(&episode, planner.config().entities, &planner.widths(weights)).png(),
+            )?;
         }
         out.put(&format!("02_planner_timeline/episode_{id}.png"), timeline::draw(&episode, &verdicts).png())?;
         if let Some(swap) = swap(subject, &episode)? {
             out.put(&format!("03_query_dependence/episode_{id}_ordinal_swap.png"), query::draw(&episode, &swap).png())?;
         }
-        out.put(&format!("05_planner_videos/episode_{id}.mp4"), planner_video(&format!("episode {id}"), &episode, &verdicts)?)?;
+        out.put(
+            &format!("05_planner_videos/episode_{id}.mp4"),
+            planner_video(&format!("episode {id}"), &episode, &verdicts)?,
+        )?;
     }
     Ok(())
 }

@@ -12,7 +12,8 @@ pub fn draw(episode: &HeldOutEpisode, Swap { drops, node, verdicts, .. }: &Swap)
     let title = format!("Episode {}, node {node}: circles = drops, dots = pointer, cyan x = target", episode.id());
     sheet.heading(&title, episode.task());
     for ((word, verdict), left) in verdicts.iter().enumerate().zip((20..).step_by(532)) {
-        let off = drops[word].map_or(String::new(), |drop| format!(": {:.0} px from drop {}", distance(drop, verdict.target), word + 1));
+        let off = drops[word]
+            .map_or(String::new(), |drop| format!(": {:.0} px from drop {}", distance(drop, verdict.target), word + 1));
         sheet.text((left, 106), 22, INK, &format!("“{} target”{off}", ORDINALS[word + 1]));
         let view = sheet.picture(&sight.picture, (left, 118), 512);
         sheet.weights(view, &sight.tracks, &verdict.pointer);

@@ -26,8 +26,13 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 /// Each episode's lines.
 pub fn find(folder: &Path) -> Result<Vec<PathBuf>> {
-    let files = std::fs::read_dir(folder).map_err(|error| unreadable(folder, error))?.flatten().map(|entry| entry.path());
-    let is_log = |path: &PathBuf| path.file_name().and_then(|name| name.to_str()).is_some_and(|name| name.starts_with("episode-") && name.ends_with(".jsonl"));
+    let files =
+        std::fs::read_dir(folder).map_err(|error| unreadable(folder, error))?.flatten().map(|entry| entry.path());
+    let is_log = |path: &PathBuf| {
+        path.file_name()
+            .and_then(|name| name.to_str())
+            .is_some_and(|name| name.starts_with("episode-") && name.ends_with(".jsonl"))
+    };
     let mut logs: Vec<_> = files.filter(is_log).collect();
     logs.sort();
     require!(!logs.is_empty(), "{} has no file such as episode-000001.jsonl; {CURE}", folder.display());
@@ -36,11 +41,15 @@ pub fn find(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// With a name that ends in the outcome. `None` if the robot never acted.
 pub fn film(log: &Path) -> Result<Option<(String, Vec<u8>)>> {
-    let (of_pictures, read) = (log.with_extension("mjpeg"), |path: &Path| std::fs::read(path).map_err(|error| unreadable(path, error)));
+    let (of_pictures, read) =
+        (log.with_extension("mjpeg"), |path: &Path| std::fs::read(path).map_err(|error| unreadable(path, error)));
     let (lines, pictures) = (read(log)?, read(&of_pictures)?);
-    let (mut rest, mut frames, mut title, mut outcome) = (&pictures[..], Vec::<Frame>::new(), String::new(), "unknown".into());
+    let (mut rest, mut frames, mut title, mut outcome) =
+        (&pictures[..], Vec::<Frame>::new(), String::new(), "unknown".into());
     // A server that was stopped may have left half a line.
-    let entries = serde_json::Deserializer::from_slice(&lines).into_iter().take_while(|entry| !entry.as_ref().is_err_and(|e| e.is_eof()));
+    let entries = serde_json::Deserializer::from_slice(&lines)
+        .into_iter()
+        .take_while(|entry| !entry.as_ref().is_err_and(|e| e.is_eof()));
     for entry in entries {
         match entry.map_err(|error| unreadable(log, error))? {
             Entry::Begin { format, instruction, .. } => {
@@ -51,7 +60,11 @@ pub fn film(log: &Path) -> Result<Option<(String, Vec<u8>)>> {
                 let [Some(front), Some(wrist)] = bytes.map(|size| rest.split_off(..size)) else {
                     return Err(unreadable(&of_pictures, "it is cut short"));
                 };
-                frames.push(Frame { jpegs: [front, wrist], label, plan: frames.last().and_then(|last| last.plan.clone()) });
+                frames.push(Frame {
+                    jpegs: [front, wrist],
+                    label,
+                    plan: frames.last().and_then(|last| last.plan.clone()),
+                });
             }
             Entry::Plan { step, nodes, subgoal, .. } => {
                 frames.last_mut().into_iter().for_each(|frame| frame.plan = Some((step, nodes, subgoal.clone())));
@@ -65,20 +78,40 @@ pub fn film(log: &Path) -> Result<Option<(String, Vec<u8>)>> {
     let mut empty = Sheet::new(SIZE.0, SIZE.1);
     empty.text((12, 536), 19, INK, &title);
     let drawn = frames.iter().enumerate().map(|(step, frame)| draw(Sheet(empty.0.clone()), step, frame));
-    let film = mp4::encode((SIZE.0 as u32, SIZE.1 as u32), FRAMES_PER_SECOND, drawn).map_err(|error| unreadable(&of_pictures, error))?;
+    let film = mp4::encode((SIZE.0 as u32, SIZE.1 as u32), FRAMES_PER_SECOND, drawn)
+        .map_err(|error| unreadable(&of_pictures, error))?;
     Ok(Some((format!("{}_{outcome}", log.file_stem().unwrap_or_default().display()), film)))
 }
 
-fn draw(mut sheet: Sheet, step: usize, Frame { jpegs, label, plan }: &Frame) -> std::result::Result<image::RgbImage, VideoError> {
+fn draw(
+    mut sheet: Sheet,
+    step: usize,
+    Frame { jpegs, label, plan }: &Frame,
+) -> std::result::Result<image::RgbImage, VideoError> {
     let decode = |jpeg| image::load_from_memory(jpeg).map_err(|source| VideoError::Camera { frame: step, source });
     let view = sheet.picture(&decode(jpegs[0])?.into_rgb8(), (0, 0), 512);
     sheet.picture(&decode(jpegs[1])?.into_rgb8(), (512, 0), 512);
-    sheet.targets(view, label.as_ref().and_then(|label| label.point), plan.as_ref().and_then(|plan| plan.2.point), TARGET);
-    sheet.text((12, 568), 22, LABEL_INK, &format!("label · {}", label.as_ref().map_or("not told".into(), Subgoal::to_string)));
+    sheet.targets(
+        view,
+        label.as_ref().and_then(|label| label.point),
+        plan.as_ref().and_then(|plan| plan.2.point),
+        TARGET,
+    );
+    sheet.text(
+        (12, 568),
+        22,
+        LABEL_INK,
+        &format!("label · {}", label.as_ref().map_or("not told".into(), Subgoal::to_string)),
+    );
     if let Some((called, nodes, subgoal)) = plan {
         let colour = if label.as_ref().is_none_or(|label| label.is_same_step(subgoal)) { INK } else { WRONG };
         sheet.text((12, 596), 22, colour, &format!("planner · {subgoal}"));
-        sheet.text((12, 626), 19, FAINT_INK, &format!("step {step} · {nodes} graph nodes · last planner call at step {called}"));
+        sheet.text(
+            (12, 626),
+            19,
+            FAINT_INK,
+            &format!("step {step} · {nodes} graph nodes · last planner call at step {called}"),
+        );
     }
     Ok(sheet.0)
 }

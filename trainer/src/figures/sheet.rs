@@ -69,7 +69,8 @@ impl Axes {
 
 /// From dark purple at 0 to bright yellow at 1.
 pub fn heat(level: f32) -> RGBColor {
-    const STOPS: [[f32; 3]; 4] = [[40.0, 10.0, 85.0], [160.0, 40.0, 100.0], [245.0, 125.0, 20.0], [252.0, 255.0, 120.0]];
+    const STOPS: [[f32; 3]; 4] =
+        [[40.0, 10.0, 85.0], [160.0, 40.0, 100.0], [245.0, 125.0, 20.0], [252.0, 255.0, 120.0]];
     let place = 2.999 * level.clamp(0.0, 1.0);
     let [from, to] = [0, 1].map(|next| STOPS[place as usize + next]);
     let [r, g, b] = [0, 1, 2].map(|colour| (from[colour] + place.fract() * (to[colour] - from[colour])) as u8);
@@ -141,7 +142,9 @@ impl Sheet {
     /// A level or upright line, in dashes of this length.
     pub fn dashes(&mut self, from: At, to: At, colour: RGBColor, dash: i32) {
         let (across, down) = ((to.0 - from.0).signum(), (to.1 - from.1).signum());
-        for step in (0..(to.0 - from.0).abs().max((to.1 - from.1).abs())).map(|step| (from.0 + across * step, from.1 + down * step)) {
+        for step in (0..(to.0 - from.0).abs().max((to.1 - from.1).abs()))
+            .map(|step| (from.0 + across * step, from.1 + down * step))
+        {
             if (step.0 + step.1) / dash % 2 == 0 {
                 self.fill(step, (step.0 + 1, step.1 + 1), colour, 1.0);
             }
@@ -171,10 +174,13 @@ impl Sheet {
 
     pub fn star(&mut self, (x, y): At, reach: f32, colour: RGBColor) {
         let tip = |at: i32| {
-            let ((sin, cos), reach) = ((at as f32 * std::f32::consts::PI / 5.0).sin_cos(), if at % 2 == 0 { reach } else { 0.42 * reach });
+            let ((sin, cos), reach) =
+                ((at as f32 * std::f32::consts::PI / 5.0).sin_cos(), if at % 2 == 0 { reach } else { 0.42 * reach });
             (x + (reach * sin) as i32, y - (reach * cos) as i32)
         };
-        canvas::on(&mut self.0).draw(&Polygon::new(Vec::from_iter((0..10).map(tip)), colour.filled())).expect(IN_MEMORY);
+        canvas::on(&mut self.0)
+            .draw(&Polygon::new(Vec::from_iter((0..10).map(tip)), colour.filled()))
+            .expect(IN_MEMORY);
     }
 
     /// A dot for each entity: the brighter and larger, the higher its weight among them.

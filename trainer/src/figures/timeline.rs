@@ -21,20 +21,34 @@ fn stairs(values: impl Iterator<Item = f32>) -> Vec<(f32, f32)> {
 }
 
 fn dotted(sheet: &mut Sheet, axes: Axes, points: &[(f32, f32)], colour: plotters::style::RGBColor) {
-    points.windows(2).for_each(|pair| sheet.dashes(axes.at(pair[0].0, pair[0].1), axes.at(pair[1].0, pair[1].1), colour, 3));
+    points
+        .windows(2)
+        .for_each(|pair| sheet.dashes(axes.at(pair[0].0, pair[0].1), axes.at(pair[1].0, pair[1].1), colour, 3));
 }
 
 /// The planner's counts as solid lines up to the last verdict, and the labels' dotted. Returns the kinds shown.
-pub fn draw_counter(sheet: &mut Sheet, axes: Axes, nodes: &[Arc<Node>], verdicts: &[Verdict], until: usize) -> Vec<usize> {
+pub fn draw_counter(
+    sheet: &mut Sheet,
+    axes: Axes,
+    nodes: &[Arc<Node>],
+    verdicts: &[Verdict],
+    until: usize,
+) -> Vec<usize> {
     let labelled = Vec::from_iter(counts(nodes));
     let highest = |kind: usize| labelled[nodes.len() - 1][kind].max(verdicts[nodes.len() - 1].counts[kind]);
     let kinds = Vec::from_iter((0..KINDS.len()).filter(|&kind| highest(kind) >= 0.5));
     let most = kinds.iter().map(|&kind| highest(kind)).fold(1.0, f32::max).ceil();
-    let (axes, ticks) = (Axes { most: (nodes.len() as f32, most + 0.3), ..axes }, (0..=most as usize).step_by(1 + most as usize / 8));
-    sheet.axes(axes, "Event counter: planner solid, labels dotted", ticks.map(|count| (count as f32, count.to_string())));
+    let (axes, ticks) =
+        (Axes { most: (nodes.len() as f32, most + 0.3), ..axes }, (0..=most as usize).step_by(1 + most as usize / 8));
+    sheet.axes(
+        axes,
+        "Event counter: planner solid, labels dotted",
+        ticks.map(|count| (count as f32, count.to_string())),
+    );
     for &kind in &kinds {
         dotted(sheet, axes, &stairs(labelled[..until].iter().map(|counts| counts[kind])), PALETTE[kind]);
-        let said = verdicts[..until].iter().enumerate().map(|(at, verdict)| axes.at(at as f32 + 0.5, verdict.counts[kind]));
+        let said =
+            verdicts[..until].iter().enumerate().map(|(at, verdict)| axes.at(at as f32 + 0.5, verdict.counts[kind]));
         sheet.line(said, PALETTE[kind], 2);
     }
     kinds
@@ -42,7 +56,11 @@ pub fn draw_counter(sheet: &mut Sheet, axes: Axes, nodes: &[Arc<Node>], verdicts
 
 pub fn draw(episode: &HeldOutEpisode, verdicts: &[Verdict]) -> Sheet {
     let (nodes, mut sheet) = (episode.nodes(), Sheet::new(LEFT + WIDTH + 30, 1080));
-    let axes = |top: i32, height: i32, most: f32| Axes { corner: (LEFT, top), size: (WIDTH, height), most: (nodes.len() as f32, most) };
+    let axes = |top: i32, height: i32, most: f32| Axes {
+        corner: (LEFT, top),
+        size: (WIDTH, height),
+        most: (nodes.len() as f32, most),
+    };
     sheet.heading(&format!("Episode {}: green circle = label, red x = planner", episode.id()), episode.task());
     for (at, left) in spread(nodes.len(), FRAMES_SHOWN).zip((LEFT..).step_by(176)) {
         let view = sheet.picture(&nodes[at].sight.picture, (left, 80), 168);
@@ -58,7 +76,10 @@ pub fn draw(episode: &HeldOutEpisode, verdicts: &[Verdict]) -> Sheet {
         }
     }
 
-    let ordinals = [Vec::from_iter(nodes.iter().map(|node| node.subgoal.ordinal)), verdicts.iter().map(|v| v.subgoal.ordinal).collect()];
+    let ordinals = [
+        Vec::from_iter(nodes.iter().map(|node| node.subgoal.ordinal)),
+        verdicts.iter().map(|v| v.subgoal.ordinal).collect(),
+    ];
     let most = ordinals.iter().flatten().copied().max().unwrap_or(0).max(1);
     let repetition = axes(430, 130, most as f32 + 1.0);
     let ticks = (0..=most).step_by(1 + most / 6).map(|at| (at as f32 + 0.5, ORDINALS[at].into()));
@@ -72,14 +93,23 @@ pub fn draw(episode: &HeldOutEpisode, verdicts: &[Verdict]) -> Sheet {
     let counter = axes(606, 190, 1.0);
     let mut kinds = draw_counter(&mut sheet, counter, nodes, verdicts, nodes.len());
     kinds.extend(verdicts.iter().map(|verdict| verdict.subgoal.kind));
-    sheet.legend((LEFT + 120, 306), (0..KINDS.len()).filter(|kind| kinds.contains(kind)).map(|kind| (PALETTE[kind], KINDS[kind])));
+    sheet.legend(
+        (LEFT + 120, 306),
+        (0..KINDS.len()).filter(|kind| kinds.contains(kind)).map(|kind| (PALETTE[kind], KINDS[kind])),
+    );
 
-    let errors = Vec::from_iter(nodes.iter().zip(verdicts).map(|(node, said)| Some(distance(node.subgoal.point?, said.target))));
+    let errors =
+        Vec::from_iter(nodes.iter().zip(verdicts).map(|(node, said)| Some(distance(node.subgoal.point?, said.target))));
     let most = (errors.iter().flatten().copied().fold(20.0, f32::max).min(360.0) / 20.0).ceil() * 20.0;
     let error = axes(842, 180, most);
-    sheet.axes(error, "Point error in pixels: the dashed line is 8", (0..=4).map(|tick| most * tick as f32 / 4.0).map(|y| (y, y.to_string())));
+    sheet.axes(
+        error,
+        "Point error in pixels: the dashed line is 8",
+        (0..=4).map(|tick| most * tick as f32 / 4.0).map(|y| (y, y.to_string())),
+    );
     sheet.dashes(error.at(0.0, HIT), error.at(error.most.0, HIT), INK, 8);
-    let points = Vec::from_iter(errors.iter().enumerate().map(|(at, pixels)| Some(error.at(at as f32 + 0.5, (*pixels)?))));
+    let points =
+        Vec::from_iter(errors.iter().enumerate().map(|(at, pixels)| Some(error.at(at as f32 + 0.5, (*pixels)?))));
     points.split(Option::is_none).for_each(|run| sheet.line(run.iter().flatten().copied(), BLUE, 1));
     points.iter().flatten().for_each(|&point| sheet.dot(point, 2, BLUE));
     for at in spread(nodes.len(), FRAMES_SHOWN) {

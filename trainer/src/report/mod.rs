@@ -133,8 +133,12 @@ fn videos(run: &Run, most: usize) -> Result<Vec<(u64, String)>> {
 fn config(runs: &[Run]) -> Vec<Value> {
     let configs: Vec<_> = runs.iter().map(|run| run.description.config.by_key()).collect();
     let row = |key: &String| {
-        let values: Vec<String> = configs.iter().map(|config| config.get(key).map_or(String::new(), ToString::to_string)).collect();
+        let values: Vec<String> =
+            configs.iter().map(|config| config.get(key).map_or(String::new(), ToString::to_string)).collect();
         context! { key, differs => values.iter().any(|value| *value != values[0]), values }
     };
-    std::collections::BTreeSet::from_iter(configs.iter().flat_map(|config| config.keys())).into_iter().map(row).collect()
+    std::collections::BTreeSet::from_iter(configs.iter().flat_map(|config| config.keys()))
+        .into_iter()
+        .map(row)
+        .collect()
 }

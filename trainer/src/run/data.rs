@@ -101,7 +101,11 @@ impl DatasetIdentity {
     /// The dataset as it was then: among `elsewhere` if it is there, or else where it was.
     pub fn find(&self, elsewhere: &[String]) -> Result<Dataset> {
         for url in elsewhere.iter().chain([&self.url]) {
-            if let Some(dataset) = Dataset::open(url)?.as_of(self.version, &self.fingerprint)? {
+            let dataset = Dataset::open(url).map_err(|error| match error.is_bad_input() && elsewhere.is_empty() {
+                true => Error::BadInput(format!("{error}. If it has moved, give its place as --data")),
+                false => error.into(),
+            });
+            if let Some(dataset) = dataset?.as_of(self.version, &self.fingerprint)? {
                 return self.normalising(dataset);
             }
         }

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::init::Transfer;
 use super::{DatasetIdentity, Run, format};
+use crate::error::require;
 use crate::{Config, Error, Result};
 
 pub const KEY: &str = "config.json";
@@ -84,7 +85,13 @@ impl Description {
         let (url, Some(bytes)) = (store.url(KEY), store.get(KEY)?) else { return Ok(None) };
         let cure = "restore it from a copy, or choose another location for the run";
         let unreadable = |error| Error::BadInput(format!("{url} does not describe a lockstep run ({error}); {cure}"));
-        format::decode(&bytes, &url)?.map(Some).map_err(unreadable)
+        let read = format::decode(&bytes, &url)?;
+        require!(
+            read.is_ok() || store.get("export.json")?.is_none(),
+            "{} is an export, and this needs a run; an export is for `serve`, `eval --closed-loop` and --init",
+            store.url("")
+        );
+        read.map(Some).map_err(unreadable)
     }
 
     pub fn datasets(&self) -> Vec<DatasetIdentity> {

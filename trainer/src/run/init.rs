@@ -17,8 +17,9 @@ use crate::{Config, Error, Layout, Result};
 pub struct Init {
     /// A run's checkpoint, or an export.
     pub source: BranchPoint,
-    /// Whether to normalise as the source did, and not by the new datasets' own statistics.
-    pub keeps_statistics: bool,
+    /// Whether to normalise as the source did, and not by the new datasets' own statistics. `None` does not, but
+    /// also resumes a run that did.
+    pub keeps_statistics: Option<bool>,
 }
 
 /// What `--init` leads to.
@@ -44,13 +45,14 @@ pub struct Transfer {
 impl Init {
     /// The flags of `lockstep train` that mean the same.
     pub fn flags(&self) -> Vec<String> {
-        let statistics = self.keeps_statistics.then(|| "--statistics=keep".into());
+        let statistics =
+            self.keeps_statistics.map(|keeps| format!("--statistics={}", if keeps { "keep" } else { "recompute" }));
         [format!("--init={}", self.source)].into_iter().chain(statistics).collect()
     }
 
     pub(super) fn donor(&self) -> Result<Donor> {
         let trained = Trained::open(&self.source.run, self.source.checkpoint)?;
-        Ok(Donor { units: trained.units(&[])?, trained, keeps_statistics: self.keeps_statistics })
+        Ok(Donor { units: trained.units(&[])?, trained, keeps_statistics: self.keeps_statistics == Some(true) })
     }
 
     /// A run that has begun may be given its `--init` again, but no other.
@@ -59,7 +61,9 @@ impl Init {
         let is_step = |step: u64| !matches!(checkpoint, Choice::Step(given) if *given != step);
         let is_this = |then: &Transfer| then.source == url && is_step(then.step);
         require!(
-            transfer.is_some_and(|then| is_this(then) && (then.kept_statistics || !self.keeps_statistics)),
+            transfer.is_some_and(
+                |then| is_this(then) && self.keeps_statistics.is_none_or(|keeps| keeps == then.kept_statistics)
+            ),
             "{run} has already begun, and not with {}; give a new --run, or leave out --init to resume it",
             self.flags().join(" ")
         );

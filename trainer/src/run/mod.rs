@@ -64,7 +64,13 @@ pub fn step_of(metrics: &Metrics) -> u64 {
 impl Run {
     pub fn open(url: &str) -> Result<Run> {
         let store = Store::open(url)?;
-        let absent = || Error::BadInput(format!("there is no run at {}; give what was --run to train", store.url("")));
+        let cure = if store.url("").rsplit('/').next().is_some_and(|name| name.contains('@')) {
+            ", and a step as --step"
+        } else {
+            ""
+        };
+        let absent =
+            || Error::BadInput(format!("there is no run at {}; give what was --run to train{cure}", store.url("")));
         Ok(Run { description: Description::read(&store)?.ok_or_else(absent)?, store })
     }
 

@@ -55,6 +55,15 @@ impl Plan<'_> {
             let data = DatasetIdentity::listed(&job.data);
             tracing::info!("{data} holds out no episodes, so there is no evaluation and no video");
         }
+        let is_normalised_anew = |from: &Checkpoint| !mixture.datasets().iter().all(|dataset| from.knows(dataset));
+        if parent.is_some() && checkpoints.first().is_some_and(is_normalised_anew) {
+            tracing::warn!(
+                "the new data is normalised by its own statistics; --init with --statistics keep keeps the old"
+            );
+        }
+        if checkpoints.is_empty() && donor.is_none() && !config.optimizer.freeze.is_empty() {
+            tracing::warn!("without --init, what `optimizer.freeze` names stays at its random first values");
+        }
         let job = Job { checkpoints: for_ranks(checkpoints), config: description.config.clone(), ..job };
         let mut writer = Writer::new(
             Run { store: store.clone(), description },

@@ -31,7 +31,8 @@ pub fn roll_out(
     progress: Progress,
 ) -> Result<Rollouts> {
     let open = |url, checkpoint| load(url, &Trained::open(url, checkpoint)?, &options.weights, folders);
-    let agent = Agent::new(open(planner, options.weights.checkpoint)?, open(controller, Choice::Newest)?, folders, log)?;
+    let agent =
+        Agent::new(open(planner, options.weights.checkpoint)?, open(controller, Choice::Newest)?, folders, log)?;
     require!(
         agent.about().iter().all(|about| about.units.robot == PlaceInOrder::robot()),
         "the simulator has only the task of `data synth --for planner16`; for RoboMME's own, use `lockstep serve`"

@@ -60,7 +60,8 @@ impl Family for ControllerFamily {
     fn inputs(&self, MicroBatch { samples, step, first_slot }: MicroBatch) -> Bundle {
         let (model, is_training) = (self.model.config(), step > 0);
         let randoms = |purpose: &'static str| {
-            (first_slot..first_slot + samples.len()).map(move |slot| Random::new(self.config.seed, step, slot as u64, purpose))
+            (first_slot..first_slot + samples.len())
+                .map(move |slot| Random::new(self.config.seed, step, slot as u64, purpose))
         };
         let jitter = if is_training { model.jitter as f32 } else { 0.0 };
         let moments = samples.iter().map(moment).zip(randoms("jitter")).map(|(moment, mut random)| {
@@ -73,10 +74,13 @@ impl Family for ControllerFamily {
         // One less Beta(1.5, 1), by the inverse of its distribution function.
         bundle.add(randoms("time").map(|mut random| [0.999 * (1.0 - libm::powf(random.uniform(), 2.0 / 3.0))]));
         if is_training && model.dropout > 0.0 {
-            let (dropout, mut randoms, mut kept) = (model.dropout as f32, Vec::from_iter(randoms("dropout")), Vec::new());
+            let (dropout, mut randoms, mut kept) =
+                (model.dropout as f32, Vec::from_iter(randoms("dropout")), Vec::new());
             for _ in 0..2 * model.layers {
                 for random in &mut randoms {
-                    kept.extend((0..TOKENS * model.dim).map(|_| f32::from(random.uniform() >= dropout) / (1.0 - dropout)));
+                    kept.extend(
+                        (0..TOKENS * model.dim).map(|_| f32::from(random.uniform() >= dropout) / (1.0 - dropout)),
+                    );
                 }
             }
             bundle.add([kept]);

@@ -27,7 +27,8 @@ pub struct Tally {
 }
 
 fn squared_error(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b.iter().cycle()).map(|(a, b)| (a.clamp(-1.0, 1.0) - b.clamp(-1.0, 1.0)).powi(2)).sum::<f32>() / a.len() as f32
+    a.iter().zip(b.iter().cycle()).map(|(a, b)| (a.clamp(-1.0, 1.0) - b.clamp(-1.0, 1.0)).powi(2)).sum::<f32>()
+        / a.len() as f32
 }
 
 /// The first or the second noise of that frame.
@@ -76,10 +77,13 @@ impl Tally {
                 self.changes.0.push([&moved, &again].map(|other| squared_error(other, &unmoved)));
                 let angle = |predicted: &Vec<f32>| {
                     let last = &loaded.about.units.actions(&node.state, predicted, COLUMNS)[CHUNK - COLUMNS..];
-                    let [taken, wanted] = [in_pixels([last[0], last[1]]), place].map(|to| (to[0] - hand[0]).atan2(to[1] - hand[1]));
+                    let [taken, wanted] =
+                        [in_pixels([last[0], last[1]]), place].map(|to| (to[0] - hand[0]).atan2(to[1] - hand[1]));
                     (taken - wanted).cos().acos().to_degrees()
                 };
-                self.angles.0.extend((is_generated && distance(place, hand) >= MOVED).then(|| [&moved, &unmoved].map(angle)));
+                self.angles
+                    .0
+                    .extend((is_generated && distance(place, hand) >= MOVED).then(|| [&moved, &unmoved].map(angle)));
             }
         }
     }

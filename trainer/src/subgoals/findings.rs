@@ -40,7 +40,13 @@ impl Pairs {
     /// `None` if there is no case.
     pub fn finding(&self, key: &str, baseline_is: &'static str, summary: fn(Vec<f32>) -> f64) -> Option<Finding> {
         let of = |side: usize| summary(self.0.iter().map(|pair| pair[side]).collect());
-        (!self.0.is_empty()).then(|| Finding { key: key.into(), value: of(0), baseline: of(1), baseline_is, count: self.0.len() })
+        (!self.0.is_empty()).then(|| Finding {
+            key: key.into(),
+            value: of(0),
+            baseline: of(1),
+            baseline_is,
+            count: self.0.len(),
+        })
     }
 }
 
@@ -70,7 +76,12 @@ pub fn reads_nodes(url: &str) -> Result<bool> {
 }
 
 /// `url` is a run or an export. Progress is counted in episodes.
-pub fn score_subgoal_model(url: &str, options: &ExportOptions, folders: &Folders, progress: Progress) -> Result<Findings> {
+pub fn score_subgoal_model(
+    url: &str,
+    options: &ExportOptions,
+    folders: &Folders,
+    progress: Progress,
+) -> Result<Findings> {
     let subject = Subject::open(url, options, folders)?;
     let (loaded, episodes) = (&subject.loaded, subject.ids().len());
     let (mut of_planner, mut of_controller) = (planner_scores::Tally::default(), controller_scores::Tally::default());
@@ -78,9 +89,12 @@ pub fn score_subgoal_model(url: &str, options: &ExportOptions, folders: &Folders
         progress(done, episodes as u64);
         let (episode, weights) = (episode?, &loaded.weights);
         if let Model::Planner(_) = loaded.about.model {
-            of_planner.add(episode.nodes(), &verdicts(&loaded.planner()?, weights, episode.sample(0).text, episode.nodes()));
+            of_planner
+                .add(episode.nodes(), &verdicts(&loaded.planner()?, weights, episode.sample(0).text, episode.nodes()));
             match swap(&subject, &episode) {
-                Err(error) if error.is_bad_input() => tracing::warn!("episode {} has no ordinal swap: {error}", episode.id()),
+                Err(error) if error.is_bad_input() => {
+                    tracing::warn!("episode {} has no ordinal swap: {error}", episode.id())
+                }
                 swap => swap?.iter().for_each(|swap| of_planner.add_swap(swap)),
             }
         } else {

@@ -36,7 +36,11 @@ pub fn implied_by(mixture: &Mixture) -> PlannerConfig {
 
 /// One for each node. `instruction` is its tokens.
 pub fn verdicts(planner: &Planner, weights: &Weights, instruction: Vec<f32>, nodes: &[Arc<Node>]) -> Vec<Verdict> {
-    Graph::new(instruction).extend(planner, weights, &Vec::from_iter(nodes.iter().map(|node| (&node.sight, node.is_demo))))
+    Graph::new(instruction).extend(
+        planner,
+        weights,
+        &Vec::from_iter(nodes.iter().map(|node| (&node.sight, node.is_demo))),
+    )
 }
 
 /// At each node, how many steps of each kind have begun.
@@ -54,22 +58,26 @@ impl PlannerFamily {
 
     /// The parts of [`Labels::new`].
     fn labels(&self, nodes: &[Arc<Node>]) -> [Vec<f32>; 8] {
-        let [mut kind, mut ordinal, mut phrase, mut has_point, mut starts, mut pointer, mut point] = [(); 7].map(|()| Vec::new());
+        let [mut kind, mut ordinal, mut phrase, mut has_point, mut starts, mut pointer, mut point] =
+            [(); 7].map(|()| Vec::new());
         let (PlannerConfig { entities, phrases, .. }, mut first) = (self.model.config(), &nodes[0]);
         for node in nodes {
             let subgoal = &node.subgoal;
             first = if node.begins_step() { node } else { first };
             kind.extend(one_hot(subgoal.kind, KINDS.len()));
             ordinal.extend(one_hot(subgoal.ordinal, ORDINALS.len()));
-            phrase.extend(one_hot(phrases.iter().position(|known| *known == subgoal.phrase).unwrap_or(PHRASES), PHRASES));
+            phrase
+                .extend(one_hot(phrases.iter().position(|known| *known == subgoal.phrase).unwrap_or(PHRASES), PHRASES));
             has_point.push(f32::from(subgoal.point.is_some()));
             starts.extend(node.starts.map(|count| f32::from(count > 0)));
             point.extend(normalised(subgoal.point.unwrap_or_default()));
 
             // The label stays where the step began, while a lifted cube moves.
             let tracks = &first.sight.tracks[..*entities];
-            let target = subgoal.point.filter(|&point| tracks.iter().any(|&track| distance(track, point) <= POINTER_REACH));
-            let weights = tracks.iter().map(|&track| target.map_or(0.0, |target| nearness(track, target, POINTER_SIGMA)));
+            let target =
+                subgoal.point.filter(|&point| tracks.iter().any(|&track| distance(track, point) <= POINTER_REACH));
+            let weights =
+                tracks.iter().map(|&track| target.map_or(0.0, |target| nearness(track, target, POINTER_SIGMA)));
             let sum = weights.clone().sum::<f32>().max(f32::MIN_POSITIVE);
             // Subnormal numbers would slow the products down.
             pointer.extend(weights.map(|weight| if weight < 1e-6 * sum { 0.0 } else { weight / sum }));
@@ -131,7 +139,8 @@ impl Family for PlannerFamily {
     }
 
     fn evaluate(&self, step: u64, weights: &Weights, episode: &Arc<HeldOutEpisode>) -> (Metrics, Option<Film>) {
-        let (verdicts, mut tally) = (verdicts(&self.model, weights, episode.sample(0).text, episode.nodes()), Tally::default());
+        let (verdicts, mut tally) =
+            (verdicts(&self.model, weights, episode.sample(0).text, episode.nodes()), Tally::default());
         tally.add(episode.nodes(), &verdicts);
         let (title, episode) = (format!("step {step} · episode {}", episode.id()), episode.clone());
         (tally.metrics(), Some(Box::new(move || Ok(planner_video(&title, &episode, &verdicts)?))))

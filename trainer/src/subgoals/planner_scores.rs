@@ -35,12 +35,19 @@ fn share_of_hits(errors: Vec<f32>) -> f64 {
 impl Tally {
     pub fn add(&mut self, nodes: &[Arc<Node>], verdicts: &[Verdict]) {
         let side = ENTITIES.isqrt() + 1;
-        let grid = (0..side * side).map(|at| in_pixels([at / side, at % side].map(|index| (index as f32 + 0.5) / side as f32)));
+        let grid = (0..side * side)
+            .map(|at| in_pixels([at / side, at % side].map(|index| (index as f32 + 0.5) / side as f32)));
         let grid = Vec::from_iter(grid);
         for (node, Verdict { subgoal, target, .. }) in nodes.iter().zip(verdicts) {
-            self.cases.push(Case { is_demo: node.is_demo, label: node.subgoal.clone(), said: subgoal.clone(), target: *target });
+            self.cases.push(Case {
+                is_demo: node.is_demo,
+                label: node.subgoal.clone(),
+                said: subgoal.clone(),
+                target: *target,
+            });
             if let Some(point) = node.subgoal.point.filter(|_| node.begins_step()) {
-                let nearest = |all: &Vec<Point>| all.iter().map(|&one| distance(one, point)).fold(f32::INFINITY, f32::min);
+                let nearest =
+                    |all: &Vec<Point>| all.iter().map(|&one| distance(one, point)).fold(f32::INFINITY, f32::min);
                 self.tracking.0.push([&node.sight.tracks, &grid].map(nearest));
             }
         }
@@ -68,13 +75,20 @@ impl Tally {
     fn of_nodes(&self, prefix: &str, is_counted: fn(&Case) -> bool) -> impl Iterator<Item = Finding> + use<> {
         let cases = Vec::from_iter(self.cases.iter().filter(|case| is_counted(case)));
         let accuracy = |name: &str, of: fn(&Subgoal) -> usize| {
-            let commonest = (0..KINDS.len()).max_by_key(|&value| cases.iter().filter(|case| of(&case.label) == value).count());
-            let right = |case: &&Case| [Some(of(&case.said)), commonest].map(|said| f32::from(said == Some(of(&case.label))));
-            Pairs(cases.iter().map(right).collect()).finding(&format!("{prefix}{name}_accuracy"), "always the commonest", mean)
+            let commonest =
+                (0..KINDS.len()).max_by_key(|&value| cases.iter().filter(|case| of(&case.label) == value).count());
+            let right =
+                |case: &&Case| [Some(of(&case.said)), commonest].map(|said| f32::from(said == Some(of(&case.label))));
+            Pairs(cases.iter().map(right).collect()).finding(
+                &format!("{prefix}{name}_accuracy"),
+                "always the commonest",
+                mean,
+            )
         };
         let pointed = Vec::from_iter(cases.iter().filter_map(|case| Some((case.label.point?, case.target))));
         let centre = [0, 1].map(|axis| mean(pointed.iter().map(|(label, _)| label[axis]).collect()) as f32);
-        let errors = Pairs(pointed.iter().map(|&(label, target)| [target, centre].map(|said| distance(said, label))).collect());
+        let errors =
+            Pairs(pointed.iter().map(|&(label, target)| [target, centre].map(|said| distance(said, label))).collect());
         let findings = [
             accuracy("kind", |subgoal| subgoal.kind),
             accuracy("ordinal", |subgoal| subgoal.ordinal),

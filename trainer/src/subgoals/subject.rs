@@ -54,7 +54,10 @@ impl Subject {
     }
 
     /// The held-out ones whose ids are wanted, each read when its turn comes.
-    pub fn episodes<'a>(&'a self, is_wanted: impl Fn(u64) -> bool + 'a) -> impl Iterator<Item = Result<HeldOutEpisode>> {
+    pub fn episodes<'a>(
+        &'a self,
+        is_wanted: impl Fn(u64) -> bool + 'a,
+    ) -> impl Iterator<Item = Result<HeldOutEpisode>> {
         let all = self.datasets.iter().flat_map(|dataset| dataset.held_out().into_iter().map(move |id| (dataset, id)));
         all.filter(move |&(_, id)| is_wanted(id)).map(|(dataset, id)| Ok(dataset.held_out_episode(id, COLUMNS)?))
     }

@@ -16,10 +16,8 @@ pub fn encode(
 ) -> Result<Vec<u8>, VideoError> {
     let mut encoder = Encoder::with_api_config(OpenH264API::from_source(), encoder_config(rate))?;
     let mut file = Vec::new();
-    let mut muxer = MuxerBuilder::new(&mut file)
-        .video(VideoCodec::H264, width, height, rate)
-        .with_fast_start(true)
-        .build()?;
+    let mut muxer =
+        MuxerBuilder::new(&mut file).video(VideoCodec::H264, width, height, rate).with_fast_start(true).build()?;
     let mut yuv = YUVBuffer::new(width as usize, height as usize);
     for (frame, picture) in pictures.enumerate() {
         yuv.read_rgb8(RgbSliceU8::new(&picture?, (width as usize, height as usize)));

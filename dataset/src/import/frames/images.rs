@@ -24,7 +24,12 @@ struct Images<'a, Batches> {
     for_nodes: bool,
 }
 
-pub(super) fn open<'a>(files: &'a Files, table: &'a Table, name: &'a str, playing: Playing) -> Result<impl Frames + 'a> {
+pub(super) fn open<'a>(
+    files: &'a Files,
+    table: &'a Table,
+    name: &'a str,
+    playing: Playing,
+) -> Result<impl Frames + 'a> {
     require!(table.file.sheet.has(name), "{} has no column {name}, which meta/info.json declares", table.key());
     let batches = table.file.sheet.batches(&[name], table.range.clone(), ROWS_AT_ONCE)?;
     Ok(Images {

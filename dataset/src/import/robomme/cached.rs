@@ -56,7 +56,10 @@ pub struct Wording<'a> {
 impl Cache {
     pub fn open(url: &str) -> Result<Cache> {
         let store = Store::open(url)?;
-        let first = store.list("")?.into_iter().find(|file| file.key.starts_with("episode_") && file.key.ends_with(".safetensors"));
+        let first = store
+            .list("")?
+            .into_iter()
+            .find(|file| file.key.starts_with("episode_") && file.key.ends_with(".safetensors"));
         let none = || Error::Invalid(format!("{} has no file such as episode_000000.safetensors", store.url("")));
         let makers = FeatureFile::open(&store, first.ok_or_else(none)?.key)?.makers()?;
         Ok(Cache { store, makers })
@@ -99,9 +102,11 @@ impl<'a> FeatureFile<'a> {
         let url = store.url(&key);
         let start = store.get_range(&key, 0..MAX_HEADER_BYTES)?;
         let start = start.ok_or_else(|| Error::Invalid(format!("{url} is missing; compute it")))?;
-        let header = start.split_first_chunk().and_then(|(length, rest)| rest.get(..u64::from_le_bytes(*length) as usize));
+        let header =
+            start.split_first_chunk().and_then(|(length, rest)| rest.get(..u64::from_le_bytes(*length) as usize));
         let read = header.and_then(|header| Some((serde_json::from_slice(header).ok()?, 8 + header.len() as u64)));
-        let (header, start) = read.ok_or_else(|| Error::Invalid(format!("{url} is not a safetensors file; write it again")))?;
+        let (header, start) =
+            read.ok_or_else(|| Error::Invalid(format!("{url} is not a safetensors file; write it again")))?;
         Ok(FeatureFile { store, key, header, start })
     }
 
@@ -123,7 +128,13 @@ impl<'a> FeatureFile<'a> {
         let stride = named("stride")?;
         require!(stride == STRIDE.to_string(), "{url} has a stride of {stride}; give a node every {STRIDE} frames");
         let (vision_width, text_width) = (width("front")?, width("text")?);
-        Ok(Makers { vision: named("vision")?, tracker: named("tracker")?, text: named("text")?, vision_width, text_width })
+        Ok(Makers {
+            vision: named("vision")?,
+            tracker: named("tracker")?,
+            text: named("text")?,
+            vision_width,
+            text_width,
+        })
     }
 
     fn text(&self) -> Result<Vec<f32>> {
@@ -149,8 +160,10 @@ impl<'a> FeatureFile<'a> {
 impl Features {
     /// `None` between nodes.
     pub fn sight(&self, frame: usize, picture: RgbImage) -> Option<Sight> {
-        let (node, nodes) = (Some(frame / STRIDE).filter(|_| frame.is_multiple_of(STRIDE))?, self.visible.len() / ENTITIES);
-        let features = |all: &Bytes| -> Vec<f16> { halves(&all[node * (all.len() / nodes)..][..all.len() / nodes]).collect() };
+        let (node, nodes) =
+            (Some(frame / STRIDE).filter(|_| frame.is_multiple_of(STRIDE))?, self.visible.len() / ENTITIES);
+        let features =
+            |all: &Bytes| -> Vec<f16> { halves(&all[node * (all.len() / nodes)..][..all.len() / nodes]).collect() };
         let entities = node * ENTITIES..(node + 1) * ENTITIES;
         let visible = self.visible[entities.clone()].iter().map(|&shows| shows > 0).collect();
         let tracks = self.tracks[entities].into();

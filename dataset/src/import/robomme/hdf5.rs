@@ -76,10 +76,13 @@ impl Files {
         let group = open(path)?.group(group).map_err(|error| unreadable(&name, error))?;
         let mut steps = BTreeMap::new();
         for (own, group) in group.iter_groups().map_err(|error| unreadable(&name, error))? {
-            steps.extend(number(&own, "timestep_").map(|number| (number, Place { group, name: format!("{name}/{own}") })));
+            steps.extend(
+                number(&own, "timestep_").map(|number| (number, Place { group, name: format!("{name}/{own}") })),
+            );
         }
         check_length(steps.len())?;
-        if let Some((before, _)) = steps.keys().zip(steps.keys().skip(1)).find(|&(before, after)| before + 1 != *after) {
+        if let Some((before, _)) = steps.keys().zip(steps.keys().skip(1)).find(|&(before, after)| before + 1 != *after)
+        {
             return Err(Error::Invalid(format!("{name} has no timestep_{}; restore the file", before + 1)));
         }
         Ok((Place { group, name }, steps.into_values().collect()))
@@ -154,7 +157,8 @@ impl Recording for Files {
 
     fn nodes(&self, id: u64, script: &Script, see: Seeing, held_out: bool) -> Result<Vec<Node>> {
         let (_, steps) = self.steps(id)?;
-        let pictures = |frame: usize| Ok([steps[frame].picture("obs/front_rgb")?, steps[frame].picture("obs/wrist_rgb")?]);
+        let pictures =
+            |frame: usize| Ok([steps[frame].picture("obs/front_rgb")?, steps[frame].picture("obs/wrist_rgb")?]);
         script.nodes(pictures, see, held_out)
     }
 }

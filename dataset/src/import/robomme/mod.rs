@@ -100,12 +100,14 @@ pub fn import(
 pub fn dry_run(source: &str, options: &NodeOptions) -> Result<DryRun> {
     let recording = open(source, &options.import)?;
     let scripts = in_parallel(&recording.ids(), |&id| Ok((id, usable(recording.script(id))?)))?;
-    let nodes: Vec<_> = scripts.iter().flat_map(|(_, script)| script).map(|one| one.frames().div_ceil(STRIDE)).collect();
+    let nodes: Vec<_> =
+        scripts.iter().flat_map(|(_, script)| script).map(|one| one.frames().div_ceil(STRIDE)).collect();
     let mut lines = vec![
         format!("usable       {} episodes, {} nodes", nodes.len(), nodes.iter().sum::<usize>()),
         format!("held out     {:?}", held_out(&*recording, options)?),
     ];
-    lines.extend(skipped(&scripts).iter().map(|skip| format!("unusable     episode {}: {}", skip.episode, skip.reason)));
+    lines
+        .extend(skipped(&scripts).iter().map(|skip| format!("unusable     episode {}: {}", skip.episode, skip.reason)));
     Ok(DryRun { lines })
 }
 
@@ -133,7 +135,10 @@ fn held_out(recording: &dyn Recording, options: &NodeOptions) -> Result<Vec<u64>
     }
     let last = &ids[ids.len().saturating_sub(options.import.held_out_of(ids.len()))..];
     let held_out = if options.held_out.is_empty() { last } else { &options.held_out };
-    require!(ids.iter().any(|id| !held_out.contains(id)), "none of {url}'s episodes is left to train on; hold out fewer");
+    require!(
+        ids.iter().any(|id| !held_out.contains(id)),
+        "none of {url}'s episodes is left to train on; hold out fewer"
+    );
     Ok(held_out.into())
 }
 
@@ -148,7 +153,8 @@ fn usable<T>(outcome: Result<T>) -> Result<Usable<T>> {
 }
 
 fn skipped(scripts: &[(u64, Usable<Script>)]) -> Vec<Skipped> {
-    let skip = |(id, script): &(u64, Usable<Script>)| Some(Skipped { episode: *id, reason: script.as_ref().err()?.clone() });
+    let skip =
+        |(id, script): &(u64, Usable<Script>)| Some(Skipped { episode: *id, reason: script.as_ref().err()?.clone() });
     scripts.iter().filter_map(skip).collect()
 }
 
@@ -165,7 +171,9 @@ impl Job<'_> {
             let (files, contents) = (self.place(id), script.as_ref().ok().map(Script::hash));
             let is_done = |then: Receipt| then.contents == contents && matches!(then.outcome, Outcome::Written(_));
             if !listing.get(id, &files)?.is_some_and(is_done) {
-                let written = script.as_ref().map_or_else(|reason| Ok(Err(reason.clone())), |script| usable(self.convert(id, script)))?;
+                let written = script
+                    .as_ref()
+                    .map_or_else(|reason| Ok(Err(reason.clone())), |script| usable(self.convert(id, script)))?;
                 let outcome = match written {
                     Ok(written) => Outcome::Written(written.into()),
                     Err(reason) if self.options.import.skip_bad => Outcome::Skipped(reason),

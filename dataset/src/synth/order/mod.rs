@@ -96,7 +96,9 @@ impl PlaceInOrder {
 
     pub fn instruction(&self) -> String {
         let (colour, ordinal) = (self.table.colour(), ORDINALS[self.wanted + 1]);
-        format!("watch the video carefully, then place the {colour} cube on the {ordinal} target it was previously placed on")
+        format!(
+            "watch the video carefully, then place the {colour} cube on the {ordinal} target it was previously placed on"
+        )
     }
 
     /// Front and wrist.
@@ -157,7 +159,11 @@ impl PlaceInOrder {
 }
 
 fn caption(table: &Table, is_placing: bool, [row, column]: Point) -> String {
-    let step = if is_placing { "place the cube onto the target".into() } else { format!("pick up the {} cube", table.colour()) };
+    let step = if is_placing {
+        "place the cube onto the target".into()
+    } else {
+        format!("pick up the {} cube", table.colour())
+    };
     format!("{step} at <{row:.0}, {column:.0}>")
 }
 

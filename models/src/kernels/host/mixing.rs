@@ -59,7 +59,11 @@ pub fn attend(mixing: &Mixing, parts: &[Tensor<2>; 3]) -> Tensor<2> {
 }
 
 /// The gradients of the three parts, and that of the sharpness.
-pub fn attend_backward(mixing: &Mixing, parts: &[Tensor<2>; 3], gradient: Tensor<2>) -> ([Tensor<2>; 3], Option<Tensor<1>>) {
+pub fn attend_backward(
+    mixing: &Mixing,
+    parts: &[Tensor<2>; 3],
+    gradient: Tensor<2>,
+) -> ([Tensor<2>; 3], Option<Tensor<1>>) {
     let (problem, gradient) = (Problem::of(mixing, parts), Values::of(gradient));
     let (mut staged, mut sharpness) = (problem.shapes.map(Shape::staging), vec![0.0; mixing.sequences * mixing.heads]);
     let mut sizes = problem.shapes.into_iter().map(Shape::task_size);
@@ -115,8 +119,12 @@ impl Shape {
 impl Problem {
     fn of(&Mixing { heads, sequences, ref edges }: &Mixing, parts: &[Tensor<2>; 3]) -> Problem {
         let is_in_time = matches!(edges, Edges::Earlier);
-        let shapes = parts.each_ref().map(|part| {
-            Shape { sequences, heads, length: part.dims()[0] / sequences, width: part.dims()[1] / heads, is_in_time }
+        let shapes = parts.each_ref().map(|part| Shape {
+            sequences,
+            heads,
+            length: part.dims()[0] / sequences,
+            width: part.dims()[1] / heads,
+            is_in_time,
         });
         let (of_keys, sharpness) = match edges.clone() {
             Edges::All(real) => (real.map(Values::of), None),
@@ -179,12 +187,20 @@ impl<'a> Head<'a> {
         let first_moment = problem.turns.as_ref().map(|_| asked.length - asking.length + queries.start);
         let seen = first_moment.map_or(asked.length, |first| first + queries.len());
         let [q, k] = [0, 1].map(|part| by_rows(&self.parts[part], asking.width));
-        let scores = products(room, k.block(0..seen, 0..k.columns), q.block(queries.clone(), 0..q.columns), &mut self.panel);
+        let scores =
+            products(room, k.block(0..seen, 0..k.columns), q.block(queries.clone(), 0..q.columns), &mut self.panel);
         match (first_moment, self.of_keys(), &problem.sharpness) {
-            (Some(first), ..) => scores[first..].iter_mut().zip(0..).for_each(|(line, later)| line[..later].fill(HIDDEN)),
+            (Some(first), ..) => {
+                scores[first..].iter_mut().zip(0..).for_each(|(line, later)| line[..later].fill(HIDDEN))
+            }
             (_, Some(positions), Some(sharpness)) => {
                 let positions = positions.as_chunks().0;
-                less_for_distance(scores, positions, &by_axis(&positions[queries.clone()]), sharpness.all()[self.task % asked.heads]);
+                less_for_distance(
+                    scores,
+                    positions,
+                    &by_axis(&positions[queries.clone()]),
+                    sharpness.all()[self.task % asked.heads],
+                );
             }
             (_, Some(real), None) => {
                 scores.iter_mut().zip(real).filter(|(_, real)| **real == 0.0).for_each(|(line, _)| line.fill(HIDDEN));
@@ -205,12 +221,14 @@ impl<'a> Head<'a> {
             let (weights, count) = (self.scores(&mut weights, &queries), queries.len());
             let (q, dy) = (self.matrix(0), by_rows(gradient, asked.width));
             let [q, dy] = [q, dy].map(|all| all.block(queries.clone(), 0..all.columns));
-            let dscores = products(&mut dscores, self.matrix(2).block(0..weights.len(), 0..asked.width), dy, &mut panel);
+            let dscores =
+                products(&mut dscores, self.matrix(2).block(0..weights.len(), 0..asked.width), dy, &mut panel);
             let (_, sums) = softmax(weights, count);
             through_softmax(weights, dscores, &sums, count);
             if let Some(positions) = self.of_keys().filter(|_| problem.sharpness.is_some()) {
                 let positions = positions.as_chunks().0;
-                dsharpness -= by_distance(dscores, positions, &by_axis(&positions[queries.clone()]))[..count].iter().sum::<f32>();
+                dsharpness -=
+                    by_distance(dscores, positions, &by_axis(&positions[queries.clone()]))[..count].iter().sum::<f32>();
             }
             let own = &mut dq[queries.start * asking.width..];
             multiply(own, asking.width, Start::Zero, Left::Columns(dscores, count), keys.only(0..dscores.len()));
