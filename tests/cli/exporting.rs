@@ -97,7 +97,7 @@ fn the_recorded_outputs_show_which_stage_has_changed() {
             statistics[part]["q99"][1] = json!(statistics[part]["q99"][1].as_f64().unwrap() + 0.5);
         }
     };
-    type Change<'a> = (&'a str, &dyn Fn(&mut Value), &'a str);
+    type Change<'a> = (&'a str, &'a dyn Fn(&mut Value), &'a str);
     let changes: [Change; 5] = [
         ("robot.json", &swap_wrists, "the cameras' frames"),
         ("statistics.json", &widen("state"), "the state is normalised"),
