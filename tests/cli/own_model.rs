@@ -4,7 +4,7 @@ use crate::lab::Lab;
 
 #[test]
 fn a_family_of_seven_methods_learns_resumes_on_other_ranks_and_replays() {
-    let (lab, train) = (Lab::new(), "train mlp_tiny --data data --steps 30 --video-steps 5 --set device=cpu --run");
+    let (lab, train) = (Lab::new(), "train mlp_tiny --data data --steps 90 --video-steps 15 --set device=cpu --run");
     lab.ok(&format!("{train} one"));
     lab.ok(&format!("{train} two --ranks 3 --stop-at 7"));
     lab.ok(&format!("{train} two --ranks 2"));

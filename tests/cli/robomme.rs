@@ -63,8 +63,8 @@ fn precomputed_features_take_the_encoders_place() {
     assert_eq!(dataset.tokens("pick up the red cube once").unwrap(), [2.0; 6]);
     let sight = &nodes(&dataset, 0)[2].sight;
     assert_eq!(
-        (sight.front_slots(1), sight.wrist_slots(9), sight.tracks[191]),
-        (vec![2.0; 2], vec![-2.0; 162], [108.0, 72.0])
+        (sight.front_slots(9), sight.wrist_slots(9), sight.tracks[191]),
+        (vec![2.0; 162], vec![-2.0; 162], [108.0, 72.0])
     );
     for model in ["planner", "controller"] {
         lab.ok(&format!("train {model}_tiny --data data --run {model} --steps 1 --set device=cpu"));
