@@ -32,7 +32,7 @@ impl Mixture {
     pub fn new(datasets: Vec<Dataset>, weights: Option<&[f64]>) -> Result<Mixture> {
         let count = datasets.len();
         require!((1..=MAX_DATASETS).contains(&count), "a run takes 1 to {MAX_DATASETS} datasets, not {count}");
-        let sizes: Vec<f64> = datasets.iter().map(|dataset| dataset.samples() as f64).collect();
+        let sizes: Vec<f64> = datasets.iter().map(|dataset| dataset.samples().max(1) as f64).collect();
         let weights = weights.unwrap_or(&sizes);
         require!(weights.len() == count, "--weights has {} numbers for {count} --data; give one each", weights.len());
         let total: f64 = weights.iter().sum();

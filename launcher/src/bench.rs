@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lockstep_dataset::{Dataset, SynthOptions, synth};
+use lockstep_dataset::{Dataset, SynthOptions, nodes, synth};
 use lockstep_trainer::{
     CollectiveBench, ConfigSource, LoaderBench, Metrics, StepBench, bench_collective, bench_loader, bench_policy,
     bench_step,
@@ -38,17 +38,22 @@ pub fn run(command: Bench, console: &Console) -> Result<()> {
 
 fn step(arguments: StepArguments, console: &Console) -> Result<Metrics> {
     let StepArguments { config, batch, threads, steps, warmup, data, save, set, .. } = arguments;
-    let settings = [vec![format!("batch.global={batch}"), format!("batch.micro={batch}")], set].concat();
+    let usual = ConfigSource::read(&config, &[])?.resolve()?;
+    // A planner takes one episode at a time.
+    let (of_nodes, micro) = (usual.model.reads_nodes(), if usual.model.family() == "planner" { 1 } else { batch });
+    let settings = [vec![format!("batch.global={batch}"), format!("batch.micro={micro}")], set].concat();
     let config = &ConfigSource::read(&config, &settings)?;
     config.resolve()?;
     let bench =
         |dataset: &Dataset| bench_step(StepBench { config, dataset, warmup, steps, checkpoint: save.as_deref() });
-    on_threads(threads, || on_dataset(data, 1, console, bench))
+    on_threads(threads, || on_dataset(data, (1, of_nodes), console, bench))
 }
 
 fn policy(PolicyArguments { config, threads, chunks, set, .. }: PolicyArguments, console: &Console) -> Result<Metrics> {
     let config = &ConfigSource::read(&config, &set)?;
-    on_threads(threads, || on_dataset(None, 1, console, |dataset| bench_policy(config, dataset, chunks.into())))
+    on_threads(threads, || {
+        on_dataset(None, (1, false), console, |dataset| bench_policy(config, dataset, chunks.into()))
+    })
 }
 
 fn on_threads(threads: Option<u16>, bench: impl FnOnce() -> Result<Metrics>) -> Result<Metrics> {
@@ -61,15 +66,15 @@ fn on_threads(threads: Option<u16>, bench: impl FnOnce() -> Result<Metrics>) -> 
 fn loader(arguments: LoaderArguments, console: &Console) -> Result<Metrics> {
     let LoaderArguments { data, batch, ranks, steps, first_step, step_milliseconds, .. } = arguments;
     let (batch, ranks, pause) = (batch as usize, ranks.into(), Duration::from_millis(step_milliseconds.into()));
-    on_dataset(data, 32, console, |dataset| {
+    on_dataset(data, (32, false), console, |dataset| {
         bench_loader(LoaderBench { dataset, batch, ranks, first_step, steps, pause })
     })
 }
 
-/// On the dataset at `url`, or else on this many synthetic episodes.
+/// On the dataset at `url`, or else on this many synthetic episodes, for FACT or of nodes.
 fn on_dataset(
     url: Option<String>,
-    episodes: usize,
+    (episodes, of_nodes): (usize, bool),
     console: &Console,
     bench: impl FnOnce(&Dataset) -> lockstep_trainer::Result<Metrics>,
 ) -> Result<Metrics> {
@@ -77,6 +82,7 @@ fn on_dataset(
         return Ok(bench(&Dataset::open(&url)?)?);
     }
     let (folder, options) = (tempfile::tempdir()?, SynthOptions { episodes, seed: 0, holdout: Some(0), stride: 1 });
+    let synth = if of_nodes { nodes::synth } else { synth };
     let dataset =
         console.over_episodes("writing", |progress| synth(&folder.path().to_string_lossy(), &options, progress))?;
     Ok(bench(&dataset)?)

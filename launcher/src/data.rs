@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use lockstep_dataset::{Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, nodes, synth};
-use lockstep_trainer::{Config, ConfigSource, frame_encoder, node_features, text_encoder};
+use lockstep_trainer::{Config, ConfigSource, encoder_folders, frame_encoder, node_features, text_encoder};
 
 use crate::cli::{DataCommand, Import, Split};
 use crate::console::{Console, print, print_as};
@@ -48,10 +48,18 @@ fn run_import(arguments: &Import, console: &Console) -> Result<()> {
     let out = arguments.out.as_ref().filter(|_| !arguments.dry_run);
     let dataset = if config.as_ref().is_some_and(|config| config.model.reads_nodes()) {
         let options = nodes::NodeOptions { import: options(arguments), held_out: arguments.holdout_ids.clone(), part };
+        if encoder.is_none_or(|choice| !choice.starts_with("precomputed:")) {
+            encoder_folders(encoder, text)?;
+        }
         let Some(out) = out else { return print(nodes::dry_run(source, &options)?) };
         let features = || node_features(encoder, text);
         console.over_episodes("importing", |progress| nodes::import(source, out, &options, features, progress))?
     } else {
+        if source.ends_with(".h5") || source.ends_with(".hdf5") {
+            return Err(bad_input(format!(
+                "{source} is not a LeRobot folder; for RoboMME's HDF5, add --for planner16"
+            )));
+        }
         if !arguments.holdout_ids.is_empty() {
             return Err(bad_input("--holdout-ids is for a planner's dataset; use --holdout N"));
         }

@@ -6,7 +6,7 @@ use crate::Parameter;
 use crate::controller::{Controller, ControllerConfig};
 use crate::fact::{Fact, FactConfig};
 use crate::mlp::{Mlp, MlpConfig};
-use crate::planner::{Planner, PlannerConfig};
+use crate::planner::{PHRASES, Planner, PlannerConfig};
 
 /// A family, with its hyperparameters. One that names no family is FACT.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +60,16 @@ impl Model {
                 Some(*text_dim)
             }
             _ => None,
+        }
+    }
+
+    /// For weights that come from `earlier`: a planner's phrases keep their outputs, if all still have one.
+    pub fn follow(&mut self, earlier: &Model) {
+        let (Model::Planner(own), Model::Planner(earlier)) = (self, earlier) else { return };
+        let new = own.phrases.iter().filter(|phrase| !earlier.phrases.contains(phrase));
+        let all = Vec::from_iter(earlier.phrases.iter().chain(new).cloned());
+        if all.len() <= PHRASES {
+            own.phrases = all;
         }
     }
 

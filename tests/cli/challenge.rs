@@ -58,6 +58,7 @@ fn episodes_get_what_the_api_gives_and_are_logged_and_an_error_closes_only_its_c
         (first.with("wrist_rgb_list", small()), "send as many"),
         (first.with("wrist_rgb_list", small()).with("front_rgb_list", small()), "send 256 × 256"),
         (first.with("task_goal", Value::Nil), "task_goal"),
+        (first.with("task_goal", " "), "is empty"),
         (first.with("joint_state_list", vec![floats(&[7], &[f32::NAN; 7])]), "NaN"),
         (first.with("joint_state_list", vec![floats(&[3], &[0.0; 3])]), "seven joints"),
     ];
@@ -86,7 +87,7 @@ fn episodes_get_what_the_api_gives_and_are_logged_and_an_error_closes_only_its_c
 #[test]
 fn the_http_variant_gives_the_same() {
     let lab = trained();
-    let (server, calls) = (Served::start(&lab, "--controller head --max-message-mib 16"), episode(&lab));
+    let (server, calls) = (Served::start(&lab, "--controller head --log log --max-message-mib 16"), episode(&lab));
     let post = |path: &str, body: &[u8]| {
         server.http_bytes(
             &[format!("POST {path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat(),
@@ -101,7 +102,11 @@ fn the_http_variant_gives_the_same() {
                 && has(&answer, &Vec::from_iter(actions.iter().flat_map(|x| x.to_le_bytes())))
         );
     }
-    assert!(has(&post("/reset", b""), b"reset_finished"));
+    assert!(has(&post("/reset", &Request::default().with("outcome", "success").packed()), b"reset_finished"));
+    assert!(
+        lab.read("log/episode-000001.jsonl").ends_with("\"success\"}\n")
+            && has(&post("/reset", b""), b"reset_finished")
+    );
     assert!(has(&post("/infer", &calls[1].0.packed()), b"no episode is under way"));
     assert!(post("/infer", &vec![0; 17 << 20]).starts_with(b"HTTP/1.1 413"));
     assert!(server.http(b"POST /reset HTTP/1.1\r\nOrigin: http://example.org\r\n\r\n").starts_with("HTTP/1.1 403"));

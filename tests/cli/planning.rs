@@ -83,6 +83,17 @@ fn both_learn_and_are_scored_beside_baselines() {
     lab.ok("export planner --out policy");
     assert_eq!(lab.json("eval policy --data data"), planner);
     lab.ok("train planner.toml --data data --run tuned --steps 1 --init policy").says_once(&["tensors new: 0"]);
+
+    lab.copy_in("tests/cli/fixtures/nodes-format-3/data", "toy");
+    let tune = "train planner.toml --data toy --run toy-run --steps 2";
+    lab.ok(&format!("{tune} --init policy --stop-at 1"));
+    lab.ok(tune);
+    let phrases = |run: &str| {
+        let description: serde_json::Value = serde_json::from_str(&lab.read(&format!("{run}/config.json"))).unwrap();
+        description.to_string().split("\"phrases\":[").nth(1).unwrap().split(']').next().unwrap().to_owned()
+    };
+    assert!(phrases("toy-run").starts_with(&phrases("planner")) && phrases("planner").contains("place the cube"));
+    assert_eq!(lab.json("bench step planner.toml --batch 2 --steps 1")["micro"], 1);
 }
 
 #[test]

@@ -75,6 +75,15 @@ fn precomputed_features_take_the_encoders_place() {
     lab.run("eval planner --data other").failed(2, &["other encoders"]);
     lab.run("train planner_tiny --data other --run tuned --init planner").failed(2, &["other encoders"]);
 
+    // What an interrupted import has made of other features is not kept.
+    let (file, parts) = ("toy/features/episode_000000.safetensors", "--out parts --holdout-ids 0 --parts 2 --part");
+    let own = std::fs::read(lab.path(file)).unwrap();
+    lab.write(file, [&own[..own.len() - 1], &[0]].concat());
+    lab.ok(&format!("{import} {parts} 0"));
+    lab.write(file, own);
+    lab.ok(&format!("{import} --out parts --holdout-ids 0"));
+    assert_eq!(open(&lab, "parts").fingerprint(), dataset.fingerprint());
+
     lab.write("toy/features/episode_000001.safetensors", "no tensors");
     lab.run(&format!("{import} --out bad"))
         .failed(2, &["episode_000001.safetensors", "not a safetensors", "--skip-bad"]);
@@ -96,6 +105,7 @@ fn what_is_not_robommes_is_refused_before_any_download() {
         ("s3://bucket/task.h5", "download"),
         ("toy --holdout-ids 7", "only some of 0 to 1"),
         ("toy --holdout 2", "left to train on"),
+        ("toy --cameras wrist_rgb,front_rgb", "fixed cameras"),
         ("toy --stride 2", "--stride does not apply"),
         ("toy --encoder wan2.2:weights", "use dinov2"),
     ];

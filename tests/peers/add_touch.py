@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-
 from drive_server import TOUCH
 
 root, noise = Path(sys.argv[1]), np.random.default_rng(0)

@@ -15,10 +15,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+from compare_import import Episode, Json, episodes, rows_of_steps
 from openpi_client import action_chunk_broker, image_tools, websocket_client_policy
 from PIL import Image
-
-from compare_import import Episode, Json, episodes, rows_of_steps
 
 TOUCH = "observation.tactile_force"
 # A chunk begins at each of this many frames.

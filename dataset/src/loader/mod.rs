@@ -72,7 +72,7 @@ impl Loader {
         match mixture.datasets()[0].has_nodes() {
             true => {
                 let is_known = [1, LoaderConfig::WHOLE_EPISODE].contains(&blocks);
-                require!(is_known, "{} has nodes, so a sample is one or an episode", mixture.datasets()[0].url());
+                require!(is_known, "{} has nodes, and this needs a dataset for FACT", mixture.datasets()[0].url());
             }
             false => {
                 require!((1..=MAX_BLOCKS).contains(&blocks), "a sample has 1 to {MAX_BLOCKS} blocks, not {blocks}");

@@ -16,7 +16,7 @@ pub enum Bench {
 
 #[derive(Args)]
 pub struct StepArguments {
-    /// fact_base, fact_small, fact_tiny, or a TOML or JSON file
+    /// A preset such as fact_base or planner16, or a TOML or JSON file
     pub config: String,
     /// Samples in a step. They are one micro-batch, unless --set batch.micro says otherwise
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=65_536))]

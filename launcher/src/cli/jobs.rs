@@ -12,7 +12,8 @@ const CPUS_PER_RANK: usize = 4;
 
 #[derive(Args)]
 pub struct Recipe {
-    /// fact_base, fact_base_text, fact_small, fact_tiny, or a TOML or JSON file
+    /// fact_base, fact_base_text, fact_small, fact_tiny, planner16, planner_tiny, controller_n16, controller_tiny, or a
+    /// TOML or JSON file
     #[arg(required_unless_present = "from")]
     config: Option<String>,
     /// The dataset. Give it again for each further one

@@ -72,9 +72,11 @@ impl Server {
     }
 }
 
-/// What `POST /reset` means.
-pub fn reset() -> Bytes {
-    packed(map([("reset", true.into())])).into()
+/// What `POST /reset` means. Of its body only an outcome counts.
+pub fn reset(body: &[u8]) -> Bytes {
+    let outcome =
+        Fields::read(body).ok().and_then(|fields| Some(Value::from(text(&fields.find(&[OUTCOME]).ok()??.value)?)));
+    packed(map([("reset", true.into()), (OUTCOME, outcome.unwrap_or(Value::Nil))])).into()
 }
 
 fn answer(agent: &Agent, message: &[u8], attempt: &mut Option<Attempt>) -> Result<Vec<u8>> {

@@ -46,9 +46,12 @@ enum Visit {
     /// With the key that accepts it.
     Socket(String),
     Metadata,
-    Reset,
     /// Where the body begins, and its length.
-    Infer(usize, usize),
+    Post {
+        is_reset: bool,
+        start: usize,
+        length: usize,
+    },
 }
 
 /// Calls over plain HTTP are all one client's.
@@ -114,10 +117,9 @@ fn receive(
             }
         }
         Visit::Metadata => respond(stream, Ok(house.greeting.clone())),
-        Visit::Reset => respond(stream, ask(challenge::reset())),
-        Visit::Infer(start, length) => {
+        Visit::Post { is_reset, start, length } => {
             if let Ok(body) = read_body(&mut stream, &head[start..], length) {
-                respond(stream, ask(body.into()));
+                respond(stream, ask(if is_reset { challenge::reset(&body) } else { body.into() }));
             }
         }
     }
@@ -194,12 +196,11 @@ fn admit(head: &[u8], House { settings, is_challenge, .. }: &House) -> Result<Vi
     match (header("Sec-WebSocket-Key"), request.method.filter(|_| *is_challenge), path, length) {
         (Some(key), ..) => Ok(Visit::Socket(derive_accept_key(key))),
         (_, Some("GET"), "/metadata", _) => Ok(Visit::Metadata),
-        (_, Some("POST"), "/reset", _) => Ok(Visit::Reset),
         (_, Some("POST"), "/infer", None) => Err(("411 Length Required", "send a Content-Length".into())),
-        (_, Some("POST"), "/infer", Some(length)) if length <= settings.max_message_bytes => {
-            Ok(Visit::Infer(body, length))
-        }
-        (_, Some("POST"), "/infer", _) => Err(("413 Content Too Large", settings.too_large())),
+        (_, Some("POST"), "/infer" | "/reset", length) => match length.unwrap_or(0) {
+            length if length > settings.max_message_bytes => Err(("413 Content Too Large", settings.too_large())),
+            length => Ok(Visit::Post { is_reset: path == "/reset", start: body, length }),
+        },
         _ => Err(("426 Upgrade Required", "connect with a websocket, or ask /healthz".into())),
     }
 }

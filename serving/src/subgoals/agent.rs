@@ -56,6 +56,13 @@ impl Agent {
         let (eyes, wording) =
             (folders.vision_like(&own.encoder)?, Wording::new(own.text_encoder.as_ref(), known, folders)?);
         wording.encoder()?;
+        if own.robot != other.robot {
+            tracing::warn!(
+                "the planner has learnt from {:?}, and the controller from {:?}",
+                own.robot.name,
+                other.robot.name
+            );
+        }
         log.iter().try_for_each(|folder| log::prepare(folder))?;
         Ok(Agent { planner: (models.0, planner), controller: (models.1, controller), eyes, wording, log })
     }
@@ -67,6 +74,7 @@ impl Agent {
 
     /// The first `demo_frames` frames will be a video that the robot only watches.
     pub fn begin(&self, instruction: &str, demo_frames: usize) -> Result<Attempt> {
+        require!(!instruction.trim().is_empty(), "the instruction is empty; send one");
         let (tokens, mut log) = (self.wording.tokens(instruction)?, self.log.as_deref().map(Log::begin));
         let begin = Entry::Begin { format: LOG_FORMAT, instruction: instruction.into(), demo_frames };
         log.iter_mut().for_each(|log| log.add(&begin));

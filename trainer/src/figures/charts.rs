@@ -17,8 +17,8 @@ const MAX_TASKS: usize = 64;
 #[serde(deny_unknown_fields)]
 struct File {
     /// Where the numbers are from.
-    #[serde(default, rename = "source")]
-    _source: String,
+    #[serde(default)]
+    source: String,
     methods: Vec<Method>,
 }
 
@@ -30,6 +30,8 @@ pub struct Method {
     #[serde(default)]
     success: Map<String, Value>,
     gpu_hours: Option<f32>,
+    #[serde(skip)]
+    source: String,
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Vec<Method>> {
@@ -44,7 +46,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Vec<Method>> {
         let file: File =
             serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| unreadable(error.to_string()))?;
         require!(!file.methods.is_empty(), "{name} has no method; add one");
-        for Method { name: method, success, gpu_hours } in &file.methods {
+        for Method { name: method, success, gpu_hours, .. } in &file.methods {
             for (task, rate) in success {
                 let is_rate = rate.as_f64().is_some_and(|rate| (0.0..=100.0).contains(&rate));
                 require!(is_rate, "{name} has {rate} for {method:?} on {task:?}; give a number from 0 to 100");
@@ -58,7 +60,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Vec<Method>> {
                 "{name}: give {method:?} gpu_hours above 0"
             );
         }
-        methods.extend(file.methods);
+        methods.extend(file.methods.into_iter().map(|method| Method { source: file.source.clone(), ..method }));
     }
     require!(
         methods.len() <= MAX_METHODS && tasks(&methods).len() <= MAX_TASKS,
@@ -72,12 +74,34 @@ fn tasks(methods: &[Method]) -> Vec<String> {
     Map::from_iter(methods.iter().flat_map(|method| method.success.clone())).into_iter().map(|(task, _)| task).collect()
 }
 
+/// Lengthens an empty sheet by where the numbers are from.
+fn caption(sheet: &mut Sheet, methods: &[&Method]) {
+    const LETTERS: usize = 110;
+    let mut lines = Vec::new();
+    for of_file in methods.chunk_by(|a, b| a.source == b.source).filter(|of_file| !of_file[0].source.is_empty()) {
+        let names = Vec::from_iter(of_file.iter().map(|method| method.name.as_str())).join("; ");
+        lines.push(String::new());
+        for word in format!("{names}. {}", of_file[0].source).split_whitespace().take(200) {
+            match lines.last_mut().filter(|line| line.len() + word.len() < LETTERS) {
+                Some(line) => *line += &format!("{word} "),
+                None => lines.push(format!("{word} ")),
+            }
+        }
+    }
+    let (width, height) = (sheet.0.width() as i32, sheet.0.height() as i32);
+    *sheet = Sheet::new(width, height + 20 * lines.len() as i32);
+    for (line, baseline) in lines.iter().zip((height + 8..).step_by(20)) {
+        sheet.text((20, baseline), 16, FAINT_INK, line);
+    }
+}
+
 /// `None` if no method has a success rate.
 pub fn success(methods: &[Method]) -> Option<Sheet> {
     let (tasks, methods) = (tasks(methods), Vec::from_iter(methods.iter().filter(|method| !method.success.is_empty())));
     let axes =
         Axes { corner: (70, 70), size: (112 * tasks.len().max(6) as i32, 420), most: (tasks.len() as f32, 104.0) };
     let mut sheet = (!tasks.is_empty()).then(|| Sheet::new(axes.size.0 + 100, 580 + 26 * methods.len() as i32))?;
+    caption(&mut sheet, &methods);
     sheet.text((20, 34), 28, INK, "Success rate by task");
     sheet.axes(axes, "per cent", (0..=5).map(|tick| (20.0 * tick as f32, (20 * tick).to_string())));
     for (at, task) in tasks.iter().enumerate() {
@@ -103,6 +127,7 @@ pub fn compute(methods: &[Method]) -> Option<Sheet> {
     let (least, most) = (powers.clone().reduce(f32::min)?.ceil() - 1.0, powers.reduce(f32::max)?.floor() + 1.0);
     let axes = Axes { corner: (30, 70), size: (860, 70 * bars.len() as i32), most: (most - least, bars.len() as f32) };
     let mut sheet = Sheet::new(940, axes.size.1 + 120);
+    caption(&mut sheet, &Vec::from_iter(methods.iter().filter(|method| method.gpu_hours.is_some())));
     sheet.text((20, 34), 28, INK, "Training compute in GPU-hours, on a logarithmic scale");
     for power in least as i32..=most as i32 {
         let foot = axes.at(power as f32 - least, 0.0);

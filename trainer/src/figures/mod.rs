@@ -104,10 +104,15 @@ impl Figures {
 fn of_planner(subject: &Subject, figures: &Figures, out: &mut Out, progress: Progress) -> Result<()> {
     let (planner, weights, (count, episodes)) =
         (subject.loaded.planner()?, &subject.loaded.weights, figures.chosen(subject)?);
+    let mut drawn = Vec::new();
     for (done, episode) in (0..).zip(episodes) {
         progress(done, count as u64);
         let episode = episode?;
         let (id, verdicts) = (episode.id(), verdicts(&planner, weights, episode.sample(0).text, episode.nodes()));
+        // Several datasets may each have an episode of this number.
+        let repeats = drawn.iter().filter(|&&earlier| earlier == id).count();
+        drawn.push(id);
+        let id = if repeats > 0 { format!("{id}-{}", repeats + 1) } else { id.to_string() };
         if done == 0 {
             out.put("01_graph_node/node_anatomy.png", graph::anatomy(&episode, planner.config().entities).png())?;
             out.put(

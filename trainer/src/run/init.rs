@@ -24,7 +24,7 @@ pub struct Init {
 
 /// What `--init` leads to.
 pub(super) struct Donor {
-    trained: Trained,
+    pub trained: Trained,
     units: Vec<Units>,
     keeps_statistics: bool,
 }

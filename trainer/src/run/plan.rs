@@ -97,6 +97,13 @@ impl Request {
         };
         let mixture = self.data.open(earlier.as_ref().map_or(&[], |earlier| &earlier.datasets), normalising)?;
         let mut config = self.config.resolve_for(&mixture)?;
+        let continued = earlier.as_ref().filter(|_| goes_on).map(|earlier| earlier.config.model.clone());
+        donor
+            .as_ref()
+            .map(|donor| donor.trained.model())
+            .or(continued)
+            .iter()
+            .for_each(|then| config.model.follow(then));
         for dataset in mixture.datasets() {
             dataset.check_shards()?;
             let run = &self.run;

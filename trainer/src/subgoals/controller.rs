@@ -12,6 +12,7 @@ use lockstep_serving::subgoals::{Moment, situations};
 use super::controller_scores::Tally;
 use super::{check_widths, widths};
 use crate::bundle::{Bundle, Unbundler};
+use crate::error::require;
 use crate::family::{Family, Film, MicroBatch, Sampling};
 use crate::{Config, Metrics, Result};
 
@@ -46,6 +47,13 @@ impl Family for ControllerFamily {
     }
 
     fn check_fits(&self, mixture: &Mixture) -> Result<()> {
+        for dataset in mixture.datasets() {
+            require!(
+                dataset.samples() > 0,
+                "the training episodes of {} are all demonstration; add some",
+                dataset.url()
+            );
+        }
         check_widths([self.model.config().vision_dim, self.model.config().text_dim], mixture)
     }
 

@@ -10,6 +10,7 @@ use serde::{Serialize, Serializer};
 use super::planner::verdicts;
 use super::swap::swap;
 use super::{Subject, controller_scores, planner_scores};
+use crate::error::require;
 use crate::{ExportOptions, Hardware, Metrics, Result};
 
 #[derive(Serialize)]
@@ -91,12 +92,7 @@ pub fn score_subgoal_model(
         if let Model::Planner(_) = loaded.about.model {
             of_planner
                 .add(episode.nodes(), &verdicts(&loaded.planner()?, weights, episode.sample(0).text, episode.nodes()));
-            match swap(&subject, &episode) {
-                Err(error) if error.is_bad_input() => {
-                    tracing::warn!("episode {} has no ordinal swap: {error}", episode.id())
-                }
-                swap => swap?.iter().for_each(|swap| of_planner.add_swap(swap)),
-            }
+            swap(&subject, &episode)?.iter().for_each(|swap| of_planner.add_swap(swap));
         } else {
             of_controller.add_errors(&loaded.controller()?, weights, &episode);
             of_controller.add_moves(&loaded.controller()?, loaded, &episode);
@@ -104,6 +100,7 @@ pub fn score_subgoal_model(
         Hardware::check_launches()?;
     }
     let (source, rows) = (&loaded.about.source, of_planner.findings().chain(of_controller.findings()).collect());
+    require!(!Vec::is_empty(&rows), "the held-out episodes are all demonstration, so there are no actions to score");
     Ok(Findings { step: source.step, averaged: source.averaged, episodes, rows })
 }
 

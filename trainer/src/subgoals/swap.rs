@@ -27,10 +27,15 @@ pub fn swap(subject: &Subject, episode: &HeldOutEpisode) -> Result<Option<Swap>>
     let drops = Vec::from_iter(shown.iter().take(ORDINALS.len() - 1).map(|&at| nodes[at].subgoal.point));
     let own = (0..drops.len()).find(|&drop| episode.task().contains(&words(drop)));
     let (Some(own), Some(&node)) = (own, done.last()) else { return Ok(None) };
-    let planner = subject.loaded.planner()?;
-    let verdict = |drop: usize| {
-        let tokens = subject.tokens(&episode.task().replace(&words(own), &words(drop)))?;
-        Ok(verdicts(&planner, &subject.loaded.weights, tokens, &nodes[..=node]).swap_remove(node))
+    let reworded = (0..drops.len()).map(|drop| subject.tokens(&episode.task().replace(&words(own), &words(drop))));
+    let instructions: Vec<_> = match reworded.collect::<Result<_>>() {
+        Err(error) if error.is_bad_input() => {
+            tracing::warn!("episode {} has no ordinal swap: {error}", episode.id());
+            return Ok(None);
+        }
+        instructions => instructions?,
     };
-    Ok(Some(Swap { verdicts: (0..drops.len()).map(verdict).collect::<Result<_>>()?, drops, own, node }))
+    let planner = subject.loaded.planner()?;
+    let verdict = |tokens| verdicts(&planner, &subject.loaded.weights, tokens, &nodes[..=node]).swap_remove(node);
+    Ok(Some(Swap { verdicts: instructions.into_iter().map(verdict).collect(), drops, own, node }))
 }

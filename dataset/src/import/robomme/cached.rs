@@ -10,6 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use crate::error::require;
+use crate::manifest::hash_of;
 use crate::nodes::{ENTITIES, GRID, Point, SLOTS, STRIDE, Sight, Words};
 use crate::row_groups::halves;
 use crate::{Encoder, Error, MAX_TOKENS, Result, Store, TextEncoder, TextEncoding};
@@ -84,10 +85,11 @@ impl Cache {
 
     pub fn episode(&self, id: u64, nodes: usize) -> Result<Features> {
         let (file, shape) = (self.file(id)?, [nodes, SLOTS, self.makers.vision_width]);
-        file.text()?;
+        require!(file.text()?.iter().all(|value| value.is_finite()), "the text of {} is not finite", file.url());
         let tracks = file.read("tracks", Dtype::F32, &[nodes, ENTITIES, 2])?;
         let tracks: Vec<f32> = tracks.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
         require!(tracks.iter().all(|pixel| pixel.is_finite()), "the tracks of {} are not finite", file.url());
+        require!(tracks.iter().any(|&pixel| pixel > 2.0), "the tracks of {} are not in pixels; scale them", file.url());
         Ok(Features {
             front: file.read("front", Dtype::F16, &shape)?,
             wrist: file.read("wrist", Dtype::F16, &shape)?,
@@ -158,6 +160,10 @@ impl<'a> FeatureFile<'a> {
 }
 
 impl Features {
+    pub fn hash(&self) -> String {
+        hash_of(&([&self.front, &self.wrist, &self.visible].map(|bytes| crc32fast::hash(bytes)), &self.tracks))
+    }
+
     /// `None` between nodes.
     pub fn sight(&self, frame: usize, picture: RgbImage) -> Option<Sight> {
         let (node, nodes) =

@@ -94,39 +94,39 @@ fn number(name: &str, prefix: &str) -> Option<u64> {
 }
 
 impl Place {
-    /// `path` is a group, a slash and a dataset. It is read only if it has one of these numbers of values.
+    /// `path` is a group, a slash and a dataset. It is read only if its shape, without axes of length 1, fits.
     fn read<T>(
         &self,
         path: &str,
-        counts: std::ops::RangeInclusive<u64>,
+        fits: impl Fn(&[u64]) -> bool,
         read: impl Fn(&hdf5_pure::Dataset) -> std::result::Result<Vec<T>, hdf5_pure::Error>,
     ) -> Result<Vec<T>> {
         let (name, (group, own)) = (format!("{}/{path}", self.name), path.split_once('/').expect("it has a slash"));
         let dataset = self.group.group(group).and_then(|group| group.dataset(own));
         let dataset = dataset.map_err(|error| unreadable(&name, error))?;
-        let shape = dataset.shape().map_err(|error| unreadable(&name, error))?;
-        let count = shape.iter().fold(1, |count: u64, &length| count.saturating_mul(length));
-        require!(counts.contains(&count), "{name} has the shape {shape:?}, which is not RoboMME's");
+        let mut shape = dataset.shape().map_err(|error| unreadable(&name, error))?;
+        shape.retain(|&length| length != 1);
+        require!(fits(&shape), "{name} has the shape {shape:?}, which is not RoboMME's");
         read(&dataset).map_err(|error| unreadable(&name, error))
     }
 
     fn numbers(&self, path: &str, count: u64) -> Result<Vec<f32>> {
-        self.read(path, count..=count, hdf5_pure::Dataset::read_f32)
+        self.read(path, |shape| shape == [count], hdf5_pure::Dataset::read_f32)
     }
 
     /// The first, if there are several wordings.
     fn text(&self, path: &str) -> Result<String> {
-        Ok(self.read(path, 1..=1000, hdf5_pure::Dataset::read_string)?.into_iter().next().unwrap_or_default())
+        let wordings = self.read(path, |shape| matches!(shape, [] | [0..=1000]), hdf5_pure::Dataset::read_string)?;
+        Ok(wordings.into_iter().next().unwrap_or_default())
     }
 
     fn flag(&self, path: &str) -> Result<bool> {
-        Ok(self.read(path, 1..=1, hdf5_pure::Dataset::read_raw)?.iter().any(|&byte| byte != 0))
+        Ok(self.read(path, <[u64]>::is_empty, hdf5_pure::Dataset::read_raw)?.iter().any(|&byte| byte != 0))
     }
 
     fn picture(&self, path: &str) -> Result<RgbImage> {
-        let levels = (3 * SIDE * SIDE) as u64;
-        let bytes = self.read(path, levels..=levels, hdf5_pure::Dataset::read_raw)?;
-        require!(bytes.len() as u64 == levels, "{}/{path} is not of the type uint8", self.name);
+        let bytes = self.read(path, |shape| shape == [SIDE as u64, SIDE as u64, 3], hdf5_pure::Dataset::read_raw)?;
+        require!(bytes.len() == 3 * SIDE * SIDE, "{}/{path} is not of the type uint8", self.name);
         Ok(RgbImage::from_raw(SIDE as u32, SIDE as u32, bytes).expect("it has this size"))
     }
 }

@@ -89,7 +89,9 @@ pub fn import(
         Features::Encoded(patches, text) => (describe(&**patches), Eyes::Encoded(patches, &**text)),
         Features::Precomputed(url) => Cache::open(url).map(|cache| (cache.encoder(), Eyes::Cached(cache)))?,
     };
-    let receipts = Receipts::new(&store, &hash_of(&(env!("CARGO_PKG_VERSION"), &encoder, recording.url(), &ids)));
+    let (program, cameras) = (env!("CARGO_PKG_VERSION"), &options.import.cameras);
+    let columns = [&options.import.state_columns, &options.import.action_columns];
+    let receipts = Receipts::new(&store, &hash_of(&(program, &encoder, recording.url(), &ids, cameras, columns)));
     let writer = Writer::new(store, robot("panda", JOINTS), encoder, STRIDE)?;
     let job = Job { recording, eyes, options, held_out, writer, receipts };
     job.convert_all(&scripts, progress)?;
@@ -122,7 +124,14 @@ fn open(source: &str, options: &ImportOptions) -> Result<Box<dyn Recording>> {
         require!(!is_given, "{flag} does not apply to a dataset of nodes; leave it out");
     }
     Ok(match hdf5::Files::find(source)? {
-        Some(files) => Box::new(files),
+        Some(files) => {
+            let chosen = [&options.cameras, &options.state_columns, &options.action_columns];
+            require!(
+                chosen.iter().all(|names| names.is_none()),
+                "HDF5 has fixed cameras and columns; leave those flags out"
+            );
+            Box::new(files)
+        }
         None => Box::new(lerobot::LeRobot::open(source, options)?),
     })
 }
@@ -164,11 +173,20 @@ impl Job<'_> {
         hash_of(&(id, self.held_out.contains(&id)))
     }
 
+    /// Changes with an episode's rows, and with its precomputed features.
+    fn contents(&self, id: u64, script: &Script) -> String {
+        let features = match &self.eyes {
+            Eyes::Cached(cache) => cache.episode(id, script.frames().div_ceil(STRIDE)).ok().map(|one| one.hash()),
+            Eyes::Encoded(..) => None,
+        };
+        hash_of(&(script.hash(), features))
+    }
+
     fn convert_all(&self, scripts: &[(u64, Usable<Script>)], progress: Progress) -> Result<()> {
         let (listing, done) = (self.receipts.list()?, AtomicU64::new(0));
         progress(0, scripts.len() as u64);
         let convert = |&(id, ref script): &(u64, Usable<Script>)| {
-            let (files, contents) = (self.place(id), script.as_ref().ok().map(Script::hash));
+            let (files, contents) = (self.place(id), script.as_ref().ok().map(|script| self.contents(id, script)));
             let is_done = |then: Receipt| then.contents == contents && matches!(then.outcome, Outcome::Written(_));
             if !listing.get(id, &files)?.is_some_and(is_done) {
                 let written = script
