@@ -13,6 +13,7 @@ pub(crate) struct Episode {
     pub state: Series<f32>,
     pub action: Series<f32>,
     pub touch: Option<Series<f32>>,
+    /// No sample starts at a frame that has none, so an episode that is cut off needs no padded actions.
     pub latent: Series<f16>,
     /// One JPEG a frame for a held-out episode, else empty.
     pub head_camera: Vec<Vec<u8>>,

@@ -65,7 +65,7 @@ pub use sample::Sample;
 pub use statistics::{Quantiles, Statistics};
 pub use store::{Object, Store};
 pub use summary::Summary;
-pub use synth::{Outcome, Simulator, SynthOptions, synth};
+pub use synth::{Outcome, Simulator, SynthOptions, synth, synth_with_recoveries};
 pub use text::{MAX_TOKENS, TextEncoder, TextEncoding};
 pub use units::Units;
 pub use views::latent_of;

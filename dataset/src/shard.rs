@@ -52,7 +52,7 @@ impl Layout {
     }
 
     pub fn encode(&self, episode: &Episode, stride: usize) -> Result<(Vec<u8>, Vec<Group>)> {
-        self.schema.encode(self.plan(episode.frames(), stride), |writer, group| write_rows(writer, episode, group))
+        self.schema.encode(self.plan(episode.latent.len(), stride), |writer, group| write_rows(writer, episode, group))
     }
 
     /// Cuts each chain into groups of about equal size, each of which holds all the rows of its own samples.

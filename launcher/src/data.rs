@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use lockstep_dataset::{Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, nodes, synth};
+use lockstep_dataset::{
+    Dataset, ImportOptions, Part, SynthOptions, dry_run, import, import_part, nodes, synth_with_recoveries,
+};
 use lockstep_trainer::{Config, ConfigSource, encoder_folders, frame_encoder, node_features, text_encoder};
 
 use crate::cli::{DataCommand, Import, Split};
@@ -15,11 +17,17 @@ const PART_VARIABLES: [&str; 2] = ["SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX"
 
 pub fn run(command: DataCommand, console: &Console) -> Result<()> {
     match command {
-        DataCommand::Synth { out, episodes, seed, split: Split { holdout, stride }, config } => {
+        DataCommand::Synth { out, episodes, seed, split: Split { holdout, stride }, recoveries, config } => {
             let options = SynthOptions { episodes, seed, holdout, stride };
-            let synth =
-                if read(&config)?.is_some_and(|config| config.model.reads_nodes()) { nodes::synth } else { synth };
-            print(console.over_episodes("writing", |progress| synth(&out, &options, progress))?.summary())
+            let of_nodes = read(&config)?.is_some_and(|config| config.model.reads_nodes());
+            if of_nodes && recoveries > 0 {
+                return Err(bad_input("--recoveries is for FACT's task; leave it out"));
+            }
+            let dataset = console.over_episodes("writing", |progress| match of_nodes {
+                true => nodes::synth(&out, &options, progress),
+                false => synth_with_recoveries(&out, &options, recoveries, progress),
+            });
+            print(dataset?.summary())
         }
         DataCommand::Import(arguments) => run_import(&arguments, console),
         DataCommand::Inspect { url, json, html } => match (url, html) {

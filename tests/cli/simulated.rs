@@ -38,6 +38,21 @@ fn a_refinement_redoes_only_what_is_left_and_needs_only_the_newest_touch() {
 }
 
 #[test]
+fn recoveries_add_four_samples_each_and_leave_whole_episodes_to_hold_out() {
+    let lab = crate::lab::Lab::empty();
+    lab.ok("data synth --out data --episodes 2 --recoveries 40");
+    let summary = lab.json("data inspect data");
+    assert_eq!(summary["held_out_ids"], serde_json::json!([41]));
+    let held_out = lockstep_dataset::Dataset::open(lab.path("data").to_str().unwrap()).unwrap().held_out_frames()[0].1;
+    assert!((100..200).contains(&held_out));
+    let [frames, samples] = ["frames", "samples"].map(|key| summary[key].as_u64().unwrap() as usize);
+    assert_eq!(frames - held_out - samples, 40 * 16);
+    lab.ok("data verify data");
+    lab.ok("data inspect data --html page.html");
+    lab.train("run", "--steps 2");
+}
+
+#[test]
 fn the_closed_loop_counts_outcomes_and_films_them_alike_from_a_run_and_its_export() {
     let lab = lab();
     let rates = lab.json("eval run --closed-loop --scenes 1");

@@ -10,22 +10,37 @@ const CARRY_SPEED: f32 = 0.065;
 const APPROACH_RATE: f32 = 4.0;
 /// The fingers close while the hands cover these distances from the handles.
 const CLOSING: (f32, f32) = (0.14, 0.02);
+const CAREFUL_CLOSING: (f32, f32) = (0.10, 0.0);
 const LIFT: f32 = 0.09;
 /// Closure beyond the handle's surface, on top of what the load needs.
 const LIGHT_SQUEEZE: f32 = 0.04;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Style {
+    /// It grips as soon as it can, which leaves an imitator little room for error.
+    Brisk,
+    /// It grips the handles in their middle, and keeps its hands the right distance apart.
+    Careful,
+}
+
 /// The absolute EEF62 target for this frame.
-pub(super) fn act(scene: &Scene) -> [f32; eef62::WIDTH] {
+pub(super) fn act(scene: &Scene, style: Style) -> [f32; eef62::WIDTH] {
     let gaps = scene.hands.each_ref().map(|hand| sub(scene.handle(hand), hand.pose.position));
     // The hand with further to go sets the pace, so that both arrive together.
     let distance = length(gaps[0]).max(length(gaps[1]));
     let rate = APPROACH_RATE.min(REACH_SPEED / distance.max(1e-6));
-    let closed = ((CLOSING.0 - distance) / (CLOSING.0 - CLOSING.1)).clamp(0.0, 1.0);
+    let (far, near) = if style == Style::Careful { CAREFUL_CLOSING } else { CLOSING };
+    let closed = ((far - distance) / (far - near)).clamp(0.0, 1.0);
     eef62_of([0, 1].map(|index| {
         let hand = &scene.hands[index];
         // A held handle moves with the hand, so closing in on it would only drag the pot off course.
-        let velocity = if scene.is_held() { carry_velocity(scene) } else { scale(gaps[index], rate) };
+        let velocity = match (scene.is_held(), style) {
+            (false, _) => scale(gaps[index], rate),
+            (true, Style::Brisk) => carry_velocity(scene),
+            (true, Style::Careful) => add(carry_velocity(scene), scale(sub(gaps[index], gaps[1 - index]), rate / 2.0)),
+        };
         let target = add(hand.pose.position, scale(velocity, FRAME_SECONDS / TRACKING));
+        let closed = if style == Style::Careful && scene.is_held() { 1.0 } else { closed };
         let closure = OPEN + closed * (SURFACE + LIGHT_SQUEEZE - OPEN) + SQUEEZE_PER_LOAD * scene.load(hand);
         (natural_pose(target, hand.side), closure)
     }))

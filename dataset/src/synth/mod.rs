@@ -6,6 +6,7 @@
 
 mod canvas;
 mod expert;
+mod mishap;
 pub(crate) mod order;
 mod render;
 mod scene;
@@ -19,7 +20,10 @@ use crate::manifest::Shard;
 use crate::tally::Tally;
 use crate::workers::{in_parallel, workers};
 use crate::writer::{MAX_EPISODES, Writer, check_stride, occupied};
-use crate::{ActionKind, Camera, Dataset, Progress, Random, Result, Robot, Store, View, eef62, manifest, pixels};
+use crate::{
+    ActionKind, Camera, Dataset, HORIZON, Progress, Random, Result, Robot, Store, View, eef62, manifest, pixels,
+};
+use expert::Style;
 use render::render;
 use scene::{Scene, TOUCH};
 pub use simulator::{Outcome, Simulator};
@@ -27,6 +31,8 @@ pub use simulator::{Outcome, Simulator};
 const TASK: &str = "Carry the pot to the mat with both hands.";
 /// The expert needs 6 to 8 s.
 const MAX_FRAMES: usize = 200;
+/// The frames of a recovery at which a sample starts. It goes on for one chunk more.
+const RECOVERY_FRAMES: usize = 4;
 const HEAD_CAMERA_HEIGHT: usize = 240;
 /// Between two merges of their statistics, which wait in memory until then.
 const EPISODES_FOR_A_WORKER: usize = 16;
@@ -42,26 +48,46 @@ pub struct SynthOptions {
 
 /// Writes demonstrations of the task. Progress is counted in episodes.
 pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Dataset> {
+    synth_with_recoveries(out, options, 0, progress)
+}
+
+/// Puts that many short episodes first, each of which begins after a mishap. A policy needs them to drive the simulator.
+pub fn synth_with_recoveries(
+    out: &str,
+    options: &SynthOptions,
+    recoveries: usize,
+    progress: Progress,
+) -> Result<Dataset> {
     check_stride(options.stride)?;
+    let style = if recoveries > 0 { Style::Careful } else { Style::Brisk };
     let writer = Writer::new(Store::open(out)?, robot(), pixels::encoder(), options.stride)?;
-    let (shards, tally) = write_all(&writer, options, progress, |id, held_out| {
-        let episode = demonstrate(options.seed, id, held_out)?;
+    let (shards, tally) = write_all(&writer, options, recoveries, progress, |id, held_out| {
+        let mut random = Random::new(options.seed, id, 0, "scene");
+        let (scene, frames) = if id < recoveries as u64 {
+            (mishap::scene(&mut random), Some(RECOVERY_FRAMES))
+        } else {
+            (Scene::new(&mut random), None)
+        };
+        let episode = demonstrate(scene, style, [options.seed, id], frames, held_out)?;
         let tally = Tally::of(&writer.robot, &episode);
         Ok((writer.write(episode, held_out)?, tally))
     })?;
     writer.commit(writer.manifest(shards, &tally)?, 1)
 }
 
-/// `write` is given an episode's id and whether it is held out. The tally is of the others.
+/// `write` is given an episode's id and whether it is held out. The tally is of the others. `extra` ones come first.
 fn write_all(
     writer: &Writer,
     &SynthOptions { episodes, holdout, .. }: &SynthOptions,
+    extra: usize,
     progress: Progress,
     write: impl Fn(u64, bool) -> Result<(Shard, Tally)> + Sync,
 ) -> Result<(Vec<Shard>, Tally)> {
     require!((1..=MAX_EPISODES).contains(&episodes), "--episodes is {episodes}, but must be from 1 to {MAX_EPISODES}");
     let holdout = holdout.unwrap_or((episodes / 10).max(1).min(episodes - 1));
     require!(holdout < episodes, "--holdout {holdout} leaves none of the {episodes} episodes to train on");
+    let episodes = episodes.saturating_add(extra);
+    require!(episodes <= MAX_EPISODES, "--episodes and --recoveries are more than {MAX_EPISODES} together");
     if manifest::newest(&writer.store)?.is_some() {
         return Err(occupied(&writer.store));
     }
@@ -94,22 +120,30 @@ fn robot() -> Robot {
     }
 }
 
-fn demonstrate(seed: u64, id: u64, with_head_camera: bool) -> Result<Episode> {
-    let mut scene = Scene::new(&mut Random::new(seed, id, 0, "scene"));
+/// Until the task is done, or else with samples at only the first `sampled` frames.
+fn demonstrate(
+    mut scene: Scene,
+    style: Style,
+    [seed, id]: [u64; 2],
+    sampled: Option<usize>,
+    with_head_camera: bool,
+) -> Result<Episode> {
     let mut sensor_noise = Random::new(seed, id, 0, "touch noise");
     let (mut states, mut actions) = (Series::new(eef62::WIDTH), Series::new(eef62::WIDTH));
     let mut touch = Series::new(TOUCH.fingers * TOUCH.channels);
     let (mut latent, mut head_camera) = (pixels::black(0), Vec::new());
-    while !scene.is_done() && states.len() < MAX_FRAMES {
-        let mut tile = pixels::black(1).values;
-        for view in View::ALL {
-            pixels::paint(&mut tile, view, &render(&scene, view, pixels::VIEW_HEIGHT));
+    while sampled.map_or(!scene.is_done() && states.len() < MAX_FRAMES, |sampled| states.len() < sampled + HORIZON) {
+        if sampled.is_none_or(|sampled| states.len() < sampled) {
+            let mut tile = pixels::black(1).values;
+            for view in View::ALL {
+                pixels::paint(&mut tile, view, &render(&scene, view, pixels::VIEW_HEIGHT));
+            }
+            latent.values.append(&mut tile);
         }
-        latent.values.append(&mut tile);
         if with_head_camera {
             head_camera.push(pixels::jpeg(&render(&scene, View::Head, HEAD_CAMERA_HEIGHT))?);
         }
-        let action = expert::act(&scene);
+        let action = expert::act(&scene, style);
         states.values.extend(scene.state());
         touch.values.extend(scene.touch(&mut sensor_noise));
         actions.values.extend(action);

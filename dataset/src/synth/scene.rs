@@ -104,6 +104,12 @@ impl Scene {
         self.seconds += FRAME_SECONDS;
     }
 
+    /// As if both hands had been carrying the pot for a while.
+    pub fn grip(&mut self) {
+        self.carried = 1.0;
+        self.hands.iter_mut().for_each(|hand| (hand.closure, hand.squeeze) = (SURFACE, SQUEEZE_PER_LOAD));
+    }
+
     /// The measured state, in EEF62.
     pub fn state(&self) -> [f32; eef62::WIDTH] {
         eef62_of(self.hands.each_ref().map(|hand| (hand.pose, hand.closure)))

@@ -72,7 +72,7 @@ impl Simulator {
 
     /// What the demonstrator would do now.
     pub fn demonstration(&self) -> Vec<f32> {
-        expert::act(&self.scene).into()
+        expert::act(&self.scene, expert::Style::Brisk).into()
     }
 
     /// Moves one frame towards an absolute target. Panics unless that has the 62 numbers of EEF62.

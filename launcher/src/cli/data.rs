@@ -17,6 +17,9 @@ pub enum DataCommand {
         seed: u64,
         #[command(flatten)]
         split: Split,
+        /// Also this many short episodes that begin after a mishap, which a policy needs for `eval --closed-loop`
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        recoveries: usize,
         /// A config of the model family to write for [default: FACT]
         #[arg(long = "for", value_name = "CONFIG")]
         config: Option<String>,

@@ -50,7 +50,7 @@ pub struct PlaceInOrder {
 pub fn synth(out: &str, options: &SynthOptions, progress: Progress) -> Result<Dataset> {
     require!(options.stride == 1, "--stride does not apply to a dataset of nodes; leave it out");
     let writer = Writer::new(Store::open(out)?, PlaceInOrder::robot(), describe(&Pixels), STRIDE)?;
-    let (shards, tally) = write_all(&writer, options, progress, |id, held_out| {
+    let (shards, tally) = write_all(&writer, options, 0, progress, |id, held_out| {
         let (script, tables) = PlaceInOrder::of(Random::new(options.seed, id, 0, "place in order")).demonstrate()?;
         let (mut watcher, pictures) = (Watcher::new(Arc::new(Pixels)), |frame: usize| Ok(tables[frame].pictures()));
         let nodes = script.nodes(pictures, &mut |frame, front, wrist| watcher.see(frame, front, wrist), held_out)?;
