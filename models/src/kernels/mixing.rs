@@ -25,7 +25,7 @@ pub enum Edges {
     /// Each sequence's rows follow one another. There may be a mask with a value for each key, which is 1 if it is real.
     All(Option<Tensor<1>>),
     /// The same, with each row's position `[rows, 2]`. A score loses the squared distance times its head's sharpness.
-    Near { positions: Tensor<2>, sharpness: Tensor<1> },
+    Near { positions: Box<Tensor<2>>, sharpness: Tensor<1> },
     /// Rows are in order of time, and then of sequence. The queries are the last moments, and each sees those up to its
     /// own, with rotary positions.
     Earlier,
@@ -127,7 +127,9 @@ mod tests {
                 let edges = match kind {
                     0 => Edges::All(None),
                     1 => Edges::All(Some(drawn([sequences * asked], 4).greater_elem(-0.7).float())),
-                    2 => Edges::Near { positions: drawn([sequences * asked, 2], 5), sharpness: sharpness.clone() },
+                    2 => {
+                        Edges::Near { positions: drawn([sequences * asked, 2], 5).into(), sharpness: sharpness.clone() }
+                    }
                     _ => Edges::Earlier,
                 };
                 let mixing = Mixing { heads, sequences, edges };

@@ -71,7 +71,7 @@ impl Block {
     }
 
     fn spatial(&self, w: &Weights, x: Tensor<2>, nodes: &Nodes) -> Tensor<2> {
-        let (positions, sharpness) = (nodes.positions.clone(), (self.log_widths(w) * -2.0).exp() * 0.5);
+        let (positions, sharpness) = (nodes.positions.clone().into(), (self.log_widths(w) * -2.0).exp() * 0.5);
         let mixing =
             Mixing { heads: self.heads, sequences: nodes.count(), edges: Edges::Near { positions, sharpness } };
         let x = self.spatial.0.forward(w, x);

@@ -128,7 +128,7 @@ impl Problem {
         });
         let (of_keys, sharpness) = match edges.clone() {
             Edges::All(real) => (real.map(Values::of), None),
-            Edges::Near { positions, sharpness } => (Some(Values::of(positions)), Some(Values::of(sharpness))),
+            Edges::Near { positions, sharpness } => (Some(Values::of(*positions)), Some(Values::of(sharpness))),
             Edges::Earlier => (None, None),
         };
         let turns = is_in_time.then(|| turns(0..shapes[1].length, shapes[1].width));
