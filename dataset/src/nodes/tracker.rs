@@ -61,11 +61,10 @@ fn pixels() -> impl Iterator<Item = [usize; 2]> {
     (1..SIDE - 1).flat_map(|row| (1..SIDE - 1).map(move |column| [row, column]))
 }
 
-/// The wanted pixels whose eight neighbours have their colour.
+/// The wanted pixels whose eight neighbours are wanted too. They may differ in colour, as a target's thin rings do.
 fn interior(picture: &RgbImage, is_wanted: impl Fn(Colour) -> bool) -> Vec<Point> {
     let is_inside = |&[row, column]: &[usize; 2]| {
-        let own = colour_at(picture, row, column);
-        is_wanted(own) && (0..9).all(|at| colour_at(picture, row + at / 3 - 1, column + at % 3 - 1) == own)
+        (0..9).all(|at| is_wanted(colour_at(picture, row + at / 3 - 1, column + at % 3 - 1)))
     };
     pixels().filter(is_inside).map(|pixel| pixel.map(|index| index as f32)).collect()
 }
@@ -127,6 +126,15 @@ mod tests {
                 _ => [120, 80, 40].into(),
             }
         })
+    }
+
+    #[test]
+    fn a_target_of_thin_rings_gets_points() {
+        let mut picture = scene([60.0, 60.0], None);
+        for (x, y) in (190..210).flat_map(|x| (190..210).map(move |y| (x, y))) {
+            picture[(x, y)] = if x % 2 == 0 { [150, 70, 190] } else { [240; 3] }.into();
+        }
+        assert!(Tracker::start(&picture).points.iter().any(|&point| distance(point, [200.0; 2]) < 4.0));
     }
 
     #[test]

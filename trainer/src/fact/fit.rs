@@ -3,8 +3,8 @@
 use lockstep_dataset::{Dataset, Mixture, Touch};
 use lockstep_models::fact::FactConfig;
 
-use crate::Result;
 use crate::error::require;
+use crate::{Error, Result};
 
 /// The base model, with the datasets' encoders, and their touch sensor if all have the same.
 pub fn implied_by(mixture: &Mixture) -> FactConfig {
@@ -26,7 +26,7 @@ fn has_one_sensor(mixture: &Mixture) -> bool {
 
 pub fn check_fits(model: &FactConfig, mixture: &Mixture) -> Result<()> {
     if model.use_text {
-        mixture.check_text()?;
+        mixture.check_text().map_err(|error| Error::BadInput(format!("the data does not fit the model: {error}")))?;
     }
     mixture.datasets().iter().try_for_each(|dataset| check_dataset(model, dataset))?;
     if !has_one_sensor(mixture) {
