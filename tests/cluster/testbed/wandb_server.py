@@ -254,7 +254,7 @@ def signed(path):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-    lock, fault = threading.Lock(), {"count": 0}
+    lock, fault = threading.Lock(), {"count": 0, "match": ""}
 
     def route(self, body):
         root, path = self.server.root, self.path.partition("?")[0]
