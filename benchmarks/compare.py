@@ -59,7 +59,7 @@ class Comparison:
         target = f"at most {most}" if most is not None else f"at least {least}" if least else ""
         parts = f"{value:.4g} / {base:.4g} = " if base != 1 else ""
         verdict = "" if not target else "ok" if holds else "MISSED"
-        print(f"{verdict:<7}{what:<62}{parts + format(ratio, '.4g'):<34}{target}", flush=True)
+        print(f"{verdict:<7}{what:<69} {parts + format(ratio, '.4g'):<34}{target}", flush=True)
         self.misses += not holds
 
     def step(self) -> None:
