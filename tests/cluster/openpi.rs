@@ -36,7 +36,8 @@ fn pictures_touch_and_instructions_give_the_actions_of_eval() {
         let errors = errors(&lab, "arm", "--set model.use_text=true", &format!("--encoder {encoder}"));
         assert!(errors["as recorded"] < 1e-4 && errors["channels first, as floats"] < 1e-4, "{errors:?}");
         // The VAE's weights are random, so its policy makes little of a picture.
-        assert!(errors["upside down"] > 10.0 * errors["as recorded"].max(1e-6), "{errors:?}");
+        let least = if encoder == "pixels" { 1e-3 } else { 10.0 * errors["as recorded"].max(1e-6) };
+        assert!(errors["upside down"] > least, "{errors:?}");
         lockstep_dataset::Store::open(&s3("")).unwrap().delete_folder("policy").unwrap();
     }
 }
