@@ -8,7 +8,7 @@ use burn::tensor::{DType, Tensor};
 use super::Host;
 use super::functions::gelu_in_place;
 use super::matrix::{Lines, Matrix, PANEL, Panels, fill};
-use super::threads::spread;
+use super::threads::{spread, threads_for};
 use super::tiles::{Left, MAX_DEPTH, Start, multiply};
 use super::values::Values;
 use crate::kernels::{Form, Products, pieces};
@@ -17,9 +17,12 @@ use crate::kernels::{Form, Products, pieces};
 const BLOCK: usize = 3072;
 /// What it costs to copy a value into a panel, in multiply-adds.
 const COPY_COST: usize = 32;
+/// With no more rows than this, threads share out the columns. A robot's few tokens make too few bands to go round.
+const FEW_ROWS: usize = 6 * PANEL;
 
 thread_local! {
     static RIGHT: Cell<Lines> = Cell::default();
+    static SHARE: RefCell<Vec<f32>> = RefCell::default();
     static LEFT: RefCell<Lines> = RefCell::default();
 }
 
@@ -49,8 +52,39 @@ fn linear(x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>, finish: impl Fn(&mut
 
 fn new_product(a: Matrix, b: Matrix, bias: Option<&[f32]>, finish: impl Fn(&mut [f32]) + Sync) -> Tensor<2> {
     let mut output = Values::unset([a.rows, b.columns]);
-    product(output.all_mut(), a, b, bias, finish);
+    let cost = (a.rows + COPY_COST) * b.rows * b.columns;
+    match threads_for(cost) {
+        threads @ 2.. if a.rows <= FEW_ROWS && b.columns >= threads * PANEL => {
+            product_by_columns(output.all_mut(), a, b, bias, finish, cost)
+        }
+        _ => product(output.all_mut(), a, b, bias, finish, Bands::Spread),
+    }
     output.into_tensor()
+}
+
+/// Each thread copies and multiplies its own columns of `b`, which then never pass from one core's cache to another's.
+fn product_by_columns(
+    output: &mut [f32],
+    a: Matrix,
+    b: Matrix,
+    bias: Option<&[f32]>,
+    finish: impl Fn(&mut [f32]) + Sync,
+    cost: usize,
+) {
+    let panels = b.columns.div_ceil(PANEL);
+    let breadth = panels.div_ceil(panels.div_ceil(BLOCK / MAX_DEPTH).next_multiple_of(threads_for(cost))) * PANEL;
+    let mut shares = Vec::from_iter(pieces(0..b.columns, breadth).map(|columns| (columns, Vec::new())));
+    for row in output.chunks_exact_mut(b.columns) {
+        shares.iter_mut().zip(row.chunks_mut(breadth)).for_each(|((_, rows), part)| rows.push(part));
+    }
+    spread(shares.into_iter(), cost, |(columns, rows)| {
+        SHARE.with_borrow_mut(|share| {
+            share.resize(a.rows * columns.len(), 0.0);
+            let (b, bias) = (b.block(0..b.rows, columns.clone()), bias.map(|bias| &bias[columns]));
+            product(share, a, b, bias, &finish, Bands::InTurn);
+            rows.into_iter().zip(share.chunks_exact(b.columns)).for_each(|(row, part)| row.copy_from_slice(part));
+        })
+    });
 }
 
 /// The FLOPs a second of all this process's threads, on products whose operands are in the nearest cache.
@@ -68,8 +102,22 @@ pub fn peak_flops() -> f64 {
     (2 * PANEL * PANEL * DEPTH * rayon::current_num_threads()) as f64 / quickest
 }
 
+/// Whether other threads help with a product's bands of rows.
+#[derive(Clone, Copy, PartialEq)]
+enum Bands {
+    Spread,
+    InTurn,
+}
+
 /// `output = a · b + bias`, without gaps between rows. `finish` gets each part of a row while that is in the cache.
-fn product(output: &mut [f32], a: Matrix, b: Matrix, bias: Option<&[f32]>, finish: impl Fn(&mut [f32]) + Sync) {
+fn product(
+    output: &mut [f32],
+    a: Matrix,
+    b: Matrix,
+    bias: Option<&[f32]>,
+    finish: impl Fn(&mut [f32]) + Sync,
+    bands: Bands,
+) {
     let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most));
     let (depth, stride) = (even(b.rows, MAX_DEPTH), b.columns);
     let breadth = even(b.columns.div_ceil(PANEL), BLOCK / depth) * PANEL;
@@ -78,15 +126,15 @@ fn product(output: &mut [f32], a: Matrix, b: Matrix, bias: Option<&[f32]>, finis
 
     for columns in pieces(0..b.columns, breadth) {
         for inner in pieces(0..b.rows, depth) {
-            let size = inner.len() * columns.len();
+            let to_share = if bands == Bands::Spread { inner.len() * columns.len() } else { 0 };
             let panels = lines.chunks_exact_mut(inner.len()).zip(pieces(columns.clone(), PANEL));
-            spread(panels, COPY_COST * size, |(panel, part)| fill(panel, b.block(inner.clone(), part)));
+            spread(panels, COPY_COST * to_share, |(panel, part)| fill(panel, b.block(inner.clone(), part)));
             let right = Panels { lines, rows: inner.len(), columns: columns.len(), stride: inner.len() };
             let first = bias.map_or(Start::Zero, |bias| Start::EachRow(&bias[columns.clone()]));
             let start = if inner.start == 0 { first } else { Start::Output };
 
             let bands = output.chunks_mut(PANEL * stride).zip(pieces(0..a.rows, PANEL));
-            spread(bands, a.rows * size, |(output, rows)| {
+            spread(bands, a.rows * to_share, |(output, rows)| {
                 with_left(a.block(rows, inner.clone()), |left| {
                     multiply(&mut output[columns.start..], stride, start, left, right);
                 });

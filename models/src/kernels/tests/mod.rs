@@ -62,7 +62,8 @@ fn the_comparison_notices_tf32_unless_that_is_asked_for() {
 /// Past the edges of tiles, panels and blocks, each result is one chain of fused multiply-adds.
 #[test]
 fn products_on_the_cpu_have_one_order_of_additions() {
-    for (rows, depth, columns) in [(1, 1, 1), (9, 3, 17), (53, 771, 49), (8, 400, 1000)] {
+    let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+    for (rows, depth, columns) in [(1, 1, 1), (9, 3, 17), (53, 771, 49), (8, 400, 1000), (300, 100, 200)] {
         let (a, b) = (wave([rows, depth], 0.37), wave([depth, columns], 1.3));
         let (left, right) = (values(a.clone()), values(b.clone()));
         let entry = |at: usize| {
@@ -75,7 +76,10 @@ fn products_on_the_cpu_have_one_order_of_additions() {
             (a.clone().transpose(), b.clone(), Form::LeftTransposed),
             (a, b.transpose(), Form::RightTransposed),
         ] {
-            assert!(values(Host.product(a, b, form, DType::F32)) == expected, "{rows}, {depth}, {columns}, {form:?}");
+            for pool in &pools {
+                let product = pool.install(|| values(Host.product(a.clone(), b.clone(), form, DType::F32)));
+                assert!(product == expected, "{rows}, {depth}, {columns}, {form:?}, {pool:?}");
+            }
         }
     }
 }
