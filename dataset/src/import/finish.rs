@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::convert::Decoding;
 use super::instructions::Wording;
 use super::job::Job;
 use super::receipts::{Outcome, Written, remove_all};
@@ -83,7 +84,7 @@ impl<'a> Job<'a> {
                 return Ok(());
             }
             let again = in_parallel(&wrong, |&&(at, episode)| {
-                Ok((at, self.convert(outcomes[at].0, !episode.shard.held_out, wrong.len())?))
+                Ok((at, self.convert(outcomes[at].0, !episode.shard.held_out, &Decoding::alone(wrong.len()))?))
             })?;
             again.into_iter().for_each(|(at, outcome)| outcomes[at].1 = outcome);
         }

@@ -23,7 +23,7 @@ impl Identity {
     /// `None` if the table is unusable.
     pub fn read(source: &Source, entry: &Entry) -> Result<Option<Identity>> {
         let of = |table: Table| Identity { origin: table.origin(), steps: table.grid.len(), tasks: table.texts() };
-        Ok(or_skipped(entry, source.table(entry))?.ok().map(of))
+        Ok(or_skipped(entry.id, source.table(entry))?.ok().map(of))
     }
 
     pub fn has_tasks_of(&self, shard: &Shard) -> bool {
@@ -51,5 +51,5 @@ pub(super) fn read_contents(source: &Source, entry: &Entry) -> Result<Option<Str
         };
         Ok(contents(source, &table, &latents))
     };
-    Ok(or_skipped(entry, source.table(entry).and_then(read))?.ok())
+    Ok(or_skipped(entry.id, source.table(entry).and_then(read))?.ok())
 }

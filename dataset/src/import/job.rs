@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::base::Base;
-use super::convert::{Converted, convert};
+use super::convert::{Converted, Decoding, convert};
+use super::frames::runs;
 use super::identity::read_contents;
 use super::instructions::Wording;
 use super::options::{ImportOptions, Part};
@@ -13,16 +14,14 @@ use super::probe::Probe;
 use super::receipts::{Listing, Outcome, Receipt, Receipts, Written};
 use super::recording::Entry;
 use super::source::Source;
-use super::survey::{Survey, survey};
+use super::survey::{Survey, Usable, survey};
 use super::{mapping, or_skipped, unusable};
 use crate::error::require;
 use crate::tally::Tally;
-use crate::workers::{in_parallel, workers};
+use crate::workers::in_parallel;
 use crate::writer::Writer;
 use crate::{Dataset, Progress, Result, Skipped, Store, manifest};
 
-/// Where there are fewer episodes than cores, the decoders take the rest.
-const MOST_DECODER_THREADS: usize = 8;
 /// Of the episodes that were skipped before, a part tries this many without the others.
 const MOST_RETRIED_ALONE: usize = 16;
 
@@ -96,20 +95,31 @@ impl<'a> Job<'a> {
         }
         self.writer.check_room(new.iter().map(|episode| episode.steps))?;
         self.text.iter().try_for_each(|text| text.check(survey, self.base.as_ref().map(|base| &base.dataset)))?;
-        let first_held_out = new.get(new.len().saturating_sub(held_out)).map_or(u64::MAX, |episode| episode.entry.id);
+        let (trained_on, held_out) = new.split_at(new.len().saturating_sub(held_out));
+        // A held-out episode needs an ffmpeg of its own for its film. It takes the longest, and so starts first.
+        let held_out = held_out.chunks(1).map(|run| (run, true));
+        let runs = Vec::from_iter(held_out.chain(runs(trained_on).into_iter().map(|run| (run, false))));
 
         let (listing, done, reused) = (self.receipts.list()?, AtomicU64::new(0), AtomicU64::new(0));
         progress(0, new.len() as u64);
-        let converted = in_parallel(new, |episode| {
-            let outcome = match self.earlier_outcome(&listing, episode.entry)? {
-                Some(written @ Outcome::Written(_)) => {
-                    reused.fetch_add(1, Relaxed);
-                    written
-                }
-                _ => self.convert(episode.entry, episode.entry.id >= first_held_out, new.len())?,
+        let converted = in_parallel(&runs, |&(run, held_out)| {
+            let (mut outcomes, mut to_do) = (Vec::new(), Vec::new());
+            let mut note = |episode: &Usable, outcome| {
+                progress(done.fetch_add(1, Relaxed) + 1, new.len() as u64);
+                outcomes.push((episode.entry.id, outcome));
             };
-            progress(done.fetch_add(1, Relaxed) + 1, new.len() as u64);
-            Ok((episode.entry.id, outcome))
+            for episode in run {
+                match self.earlier_outcome(&listing, episode.entry)? {
+                    Some(written @ Outcome::Written(_)) => note(episode, written),
+                    _ => to_do.push(episode),
+                }
+            }
+            reused.fetch_add((run.len() - to_do.len()) as u64, Relaxed);
+            let decoding = Decoding::together(self.source, &to_do, new.len());
+            for episode in to_do {
+                note(episode, self.convert(episode.entry, held_out, &decoding)?);
+            }
+            Ok(outcomes)
         })?;
         if let reused @ 1.. = reused.into_inner() {
             tracing::info!("an earlier try had converted {reused} of the {} episodes", new.len());
@@ -122,7 +132,7 @@ impl<'a> Job<'a> {
                 if part.count > 1 { self.skip(entry, reason.clone())? } else { Outcome::Skipped(reason.clone()) };
             Ok((entry.id, outcome))
         })?;
-        Ok(converted.into_iter().chain(skipped).collect())
+        Ok(converted.into_iter().flatten().chain(skipped).collect())
     }
 
     /// `None` unless there is a receipt, and the episode is still as it was then.
@@ -140,10 +150,9 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// Converts one of `among` episodes, and records the outcome.
-    pub fn convert(&self, entry: &Entry, held_out: bool, among: usize) -> Result<Outcome> {
-        let threads = (workers() / among).clamp(1, MOST_DECODER_THREADS);
-        match or_skipped(entry, convert(self.source, entry, self.id(entry), held_out, threads))? {
+    /// Converts an episode, and records the outcome.
+    pub fn convert(&self, entry: &Entry, held_out: bool, decoding: &Decoding) -> Result<Outcome> {
+        match or_skipped(entry.id, convert(self.source, entry, self.id(entry), held_out, decoding))? {
             Ok(Converted { episode, warnings, contents }) => {
                 let tally = (!held_out).then(|| Tally::of(&self.writer.robot, &episode));
                 let tally = tally.map(|tally| self.receipts.put_tally(&self.writer, entry.id, &tally)).transpose()?;

@@ -36,7 +36,6 @@ use instructions::Wording;
 use job::Job;
 pub use options::{FrameEncoder, ImportOptions, Instructions, Latents, Part};
 use probe::Probe;
-use recording::Entry;
 use source::Source;
 use survey::survey;
 
@@ -124,10 +123,12 @@ impl fmt::Display for DryRun {
     }
 }
 
+type OrSkipped<T> = std::result::Result<T, Skipped>;
+
 /// Tells a fault of the episode from one of the store or the machine, which skipping would only hide.
-fn or_skipped<T>(entry: &Entry, outcome: Result<T>) -> Result<std::result::Result<T, Skipped>> {
+fn or_skipped<T>(episode: u64, outcome: Result<T>) -> Result<OrSkipped<T>> {
     match outcome {
-        Err(Error::Invalid(reason)) => Ok(Err(Skipped { episode: entry.id, reason })),
+        Err(Error::Invalid(reason)) => Ok(Err(Skipped { episode, reason })),
         other => other.map(Ok),
     }
 }

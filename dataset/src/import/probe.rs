@@ -24,7 +24,7 @@ impl Probe {
     pub fn of(source: &Source, actions: Option<ActionKind>) -> Result<Probe> {
         let (mut votes, mut looks_like_eef62, mut skipped) = (BTreeMap::new(), false, Vec::new());
         for entry in &source.entries {
-            match or_skipped(entry, source.table(entry))? {
+            match or_skipped(entry.id, source.table(entry))? {
                 Ok(table) => {
                     *votes.entry(widths(&table)).or_insert(0) += 1;
                     looks_like_eef62 |=

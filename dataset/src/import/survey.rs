@@ -26,18 +26,18 @@ pub(super) struct Usable<'a> {
     pub tasks: Vec<String>,
     pub steps: usize,
     pub warnings: Vec<String>,
-    rows_and_holes: (usize, Option<&'static str>),
+    pub rows_and_holes: (usize, Option<&'static str>),
     /// Each needed camera's place, and its video.
-    videos: Vec<(usize, String)>,
+    pub videos: Vec<(usize, String)>,
 }
 
 pub(super) fn survey<'a>(source: &Source, probe: &Probe, entries: &[&'a Entry]) -> Result<Survey<'a>> {
-    let looks = in_parallel(entries, |&entry| or_skipped(entry, look_at(source, probe, entry)))?;
+    let looks = in_parallel(entries, |&entry| or_skipped(entry.id, look_at(source, probe, entry)))?;
     let counts = count_frames(source, looks.iter().flatten())?;
     let mut survey = Survey { usable: Vec::new(), skipped: Vec::new() };
     for look in looks {
         let verdict = match look {
-            Ok(usable) => or_skipped(usable.entry, check_videos(source, usable, &counts))?,
+            Ok(usable) => or_skipped(usable.entry.id, check_videos(source, usable, &counts))?,
             Err(skipped) => Err(skipped),
         };
         match verdict {

@@ -15,7 +15,7 @@ use crate::blocks::blocks;
 use crate::recording::{
     ACTION, Columns, Recording, STATE, action, colour, has_ffmpeg, integers, lists, state, write_parquet,
 };
-use crate::video::assert_shows;
+use crate::video::{assert_shows, spoil_frames_of};
 use crate::{Made, assert_refused, assert_says, holding_out};
 
 const FROM: &str = "videos/observation.images.top/from_timestamp";
@@ -156,6 +156,11 @@ fn shared() -> Option<Shared> {
     has_ffmpeg().then(|| Shared::new(&[20, 31, 25, 22, 40]))
 }
 
+/// One thread decodes the short episodes of a video together. With a thread for each, each is decoded alone.
+fn together_and_alone(import: impl Fn() -> Made + Sync) -> [Made; 2] {
+    [1, 8].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(&import))
+}
+
 #[test]
 fn each_episode_gets_its_own_frames_however_the_video_is_coded() {
     let Some(shared) = shared() else { return };
@@ -169,13 +174,26 @@ fn each_episode_gets_its_own_frames_however_the_video_is_coded() {
         "-c:v libx264 -g 5 -f matroska",
     ] {
         shared.write_videos(options);
-        assert_eq!(shared.assert_whole().dataset.tasks(), ["Rest.", "Wave."], "{options}");
+        let [together, alone] = together_and_alone(|| shared.assert_whole());
+        assert_eq!(together.dataset.tasks(), ["Rest.", "Wave."], "{options}");
+        assert_eq!(together.dataset.fingerprint(), alone.dataset.fingerprint(), "{options}");
     }
     let made = shared.import(&holding_out(1)).unwrap();
     for (step, jpeg) in made.dataset.held_out_episode(4, 3).unwrap().head_camera().unwrap().iter().enumerate() {
         let pixel = image::load_from_memory(jpeg).unwrap().into_rgb8().get_pixel(9, 9).0;
         assert_shows(pixel.map(f32::from), 0, shared.start(4) + step * 3 / 2);
     }
+}
+
+#[test]
+fn damaged_frames_cost_the_same_episodes_whether_decoded_together_or_alone() {
+    let Some(shared) = shared() else { return };
+    shared.write_videos("-c:v libx264 -g 1");
+    spoil_frames_of(&shared.video(0));
+    let [together, alone] =
+        together_and_alone(|| shared.import(&ImportOptions { skip_bad: true, ..holding_out(0) }).unwrap());
+    assert_eq!(together.skipped(), [1, 2]);
+    assert_eq!(together.dataset.fingerprint(), alone.dataset.fingerprint());
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Cursor;
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::{BinaryArray, StringArray, StructArray};
@@ -91,10 +92,14 @@ fn cameras_are_placed_by_name_or_as_listed() {
 
 /// Overwrites the later frames and spares the index, so that only decoding finds the fault.
 pub fn spoil_frames(recording: &Recording, episode: usize) {
-    let mut bytes = fs::read(recording.video("top", episode)).unwrap();
+    spoil_frames_of(&recording.video("top", episode));
+}
+
+pub fn spoil_frames_of(video: &Path) {
+    let mut bytes = fs::read(video).unwrap();
     let [frames, index] = [b"mdat", b"moov"].map(|name| bytes.windows(4).position(|word| word == name).unwrap());
     bytes[(frames + index) / 2..index - 4].fill(0x55);
-    fs::write(recording.video("top", episode), bytes).unwrap();
+    fs::write(video, bytes).unwrap();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod ffmpeg;
 mod images;
+mod stretch;
 mod timeline;
 mod videos;
 
@@ -11,6 +12,7 @@ use super::recording::{Entry, Table};
 use super::source::Source;
 use crate::Result;
 pub(super) use ffmpeg::check_installed;
+pub(super) use stretch::{Stretch, runs};
 pub(super) use videos::{Videos, check_count, video_key};
 
 /// The monitoring video's pictures fit in this.
@@ -35,17 +37,18 @@ pub(super) trait Frames {
     fn finish(self: Box<Self>, warnings: &mut Vec<String>) -> Result<Vec<Vec<u8>>>;
 }
 
-/// `camera` is a place in the source's list.
+/// `camera` is a place in the source's list. A `stretch` has the episode's pictures already, but no film.
 pub(super) fn open<'a>(
     source: &'a Source,
     entry: &Entry,
     table: &'a Table,
     camera: usize,
     playing: Playing,
+    stretch: Option<&'a Stretch>,
 ) -> Result<Box<dyn Frames + 'a>> {
     let name = &source.cameras[camera].name;
     Ok(match source.info.features[name].is_in_tables() {
         true => Box::new(images::open(&source.files, table, name, playing)?),
-        false => Box::new(videos::open(source, entry, table, camera, playing)?),
+        false => videos::open(source, entry, table, camera, playing, stretch)?,
     })
 }

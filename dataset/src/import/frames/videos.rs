@@ -7,7 +7,7 @@ use image::RgbImage;
 
 use super::ffmpeg::{self, Decoder};
 use super::timeline::Timeline;
-use super::{Frames, Playing};
+use super::{Frames, Playing, Stretch};
 use crate::error::require;
 use crate::import::recording::{Cache, Clip, Entry, Files, Local, Table};
 use crate::import::source::Source;
@@ -20,10 +20,10 @@ pub struct Videos {
     shared: Cache<Video>,
 }
 
-struct Video {
-    file: Local,
+pub(super) struct Video {
+    pub file: Local,
     /// Empty for a video of one episode, which is decoded whole.
-    timeline: Timeline,
+    pub timeline: Timeline,
 }
 
 impl Videos {
@@ -31,7 +31,7 @@ impl Videos {
         Videos { shared: Cache::new(FILES_KEPT) }
     }
 
-    fn shared(&self, files: &Files, key: &str) -> Result<Arc<Video>> {
+    pub(super) fn shared(&self, files: &Files, key: &str) -> Result<Arc<Video>> {
         self.shared.get(key, || {
             let file = files.open(key)?;
             Ok(Video { timeline: ffmpeg::timelines(key, &[&file.path])?.remove(0), file })
@@ -142,7 +142,8 @@ pub(super) fn open<'a>(
     table: &'a Table,
     camera: usize,
     playing: Playing,
-) -> Result<impl Frames + use<'a>> {
+    stretch: Option<&'a Stretch>,
+) -> Result<Box<dyn Frames + 'a>> {
     let key = ffmpeg::check_installed().and_then(|()| video_key(source, entry, camera))?;
     let (video, window, warning) = match entry.clips.get(camera) {
         None => (Arc::new(Video { file: source.files.open(&key)?, timeline: Timeline::default() }), None, None),
@@ -151,12 +152,15 @@ pub(super) fn open<'a>(
             let (timeline, size) = (&video.timeline, (table.rows(), table.holes));
             let (frames, warning) = check_count(source, &key, Some(clip), size, timeline.frames())?;
             check_rate(&key, timeline, clip, &frames, source.info.fps)?;
+            if let Some(stretch) = stretch.filter(|_| !playing.film) {
+                return Ok(Box::new(stretch.replay(frames.start, warning)));
+            }
             let window = timeline.window(frames);
             (video, Some(window), warning)
         }
     };
     let decoder = ffmpeg::decode(&video.file.path, window, playing)?;
-    Ok(Playback { source, table, key, decoder, warning, _video: video })
+    Ok(Box::new(Playback { source, table, key, decoder, warning, _video: video }))
 }
 
 impl Playback<'_> {

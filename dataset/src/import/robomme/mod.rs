@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::receipts::{self, Outcome, Receipt, Receipts, Written};
-use super::{DryRun, ImportOptions, Part, unusable_of};
+use super::{DryRun, ImportOptions, OrSkipped, Part, or_skipped, unusable_of};
 use crate::error::require;
 use crate::manifest::{self, hash_of};
 use crate::nodes::episode::{Script, Seeing, robot};
@@ -78,7 +78,7 @@ pub fn import(
     }
     let (ids, held_out) = (recording.ids(), held_out(&*recording, options)?);
     let own = options.part.unwrap_or(Part::WHOLE).of(&ids);
-    let scripts = in_parallel(own, |&id| Ok((id, usable(recording.script(id))?)))?;
+    let scripts = in_parallel(own, |&id| Ok((id, or_skipped(id, recording.script(id))?)))?;
     let skipped = skipped(&scripts);
     if !skipped.is_empty() && (!options.import.skip_bad || skipped.len() == ids.len()) {
         return Err(unusable_of(&recording.url(), ids.len(), &skipped, skipped.len() < ids.len()));
@@ -101,7 +101,7 @@ pub fn import(
 /// What an import would find, without decoding a picture.
 pub fn dry_run(source: &str, options: &NodeOptions) -> Result<DryRun> {
     let recording = open(source, &options.import)?;
-    let scripts = in_parallel(&recording.ids(), |&id| Ok((id, usable(recording.script(id))?)))?;
+    let scripts = in_parallel(&recording.ids(), |&id| Ok((id, or_skipped(id, recording.script(id))?)))?;
     let nodes: Vec<_> =
         scripts.iter().flat_map(|(_, script)| script).map(|one| one.frames().div_ceil(STRIDE)).collect();
     let mut lines = vec![
@@ -151,20 +151,8 @@ fn held_out(recording: &dyn Recording, options: &NodeOptions) -> Result<Vec<u64>
     Ok(held_out.into())
 }
 
-/// Else why it is not.
-type Usable<T> = std::result::Result<T, String>;
-
-fn usable<T>(outcome: Result<T>) -> Result<Usable<T>> {
-    match outcome {
-        Err(Error::Invalid(reason)) => Ok(Err(reason)),
-        other => other.map(Ok),
-    }
-}
-
-fn skipped(scripts: &[(u64, Usable<Script>)]) -> Vec<Skipped> {
-    let skip =
-        |(id, script): &(u64, Usable<Script>)| Some(Skipped { episode: *id, reason: script.as_ref().err()?.clone() });
-    scripts.iter().filter_map(skip).collect()
+fn skipped(scripts: &[(u64, OrSkipped<Script>)]) -> Vec<Skipped> {
+    scripts.iter().filter_map(|(_, script)| script.as_ref().err().cloned()).collect()
 }
 
 impl Job<'_> {
@@ -182,20 +170,21 @@ impl Job<'_> {
         hash_of(&(script.hash(), features))
     }
 
-    fn convert_all(&self, scripts: &[(u64, Usable<Script>)], progress: Progress) -> Result<()> {
+    fn convert_all(&self, scripts: &[(u64, OrSkipped<Script>)], progress: Progress) -> Result<()> {
         let (listing, done) = (self.receipts.list()?, AtomicU64::new(0));
         progress(0, scripts.len() as u64);
-        let convert = |&(id, ref script): &(u64, Usable<Script>)| {
+        let convert = |&(id, ref script): &(u64, OrSkipped<Script>)| {
             let (files, contents) = (self.place(id), script.as_ref().ok().map(|script| self.contents(id, script)));
             let is_done = |then: Receipt| then.contents == contents && matches!(then.outcome, Outcome::Written(_));
             if !listing.get(id, &files)?.is_some_and(is_done) {
-                let written = script
-                    .as_ref()
-                    .map_or_else(|reason| Ok(Err(reason.clone())), |script| usable(self.convert(id, script)))?;
+                let written = script.as_ref().map_or_else(
+                    |skipped| Ok(Err(skipped.clone())),
+                    |script| or_skipped(id, self.convert(id, script)),
+                )?;
                 let outcome = match written {
                     Ok(written) => Outcome::Written(written.into()),
-                    Err(reason) if self.options.import.skip_bad => Outcome::Skipped(reason),
-                    Err(reason) => return Err(self.unusable(&[Skipped { episode: id, reason }], true)),
+                    Err(Skipped { reason, .. }) if self.options.import.skip_bad => Outcome::Skipped(reason),
+                    Err(skipped) => return Err(self.unusable(&[skipped], true)),
                 };
                 self.receipts.put(id, &Receipt { files, contents, outcome })?;
             }
