@@ -135,6 +135,17 @@ fn tokenizers_that_are_missing_or_do_not_fit() {
 }
 
 #[test]
+fn a_tokenizer_with_a_broken_character_map() {
+    for map in [json!(null), json!("AAA="), json!("not base64")] {
+        let rule = json!({"type": "Precompiled", "precompiled_charsmap": map});
+        for normalizer in [json!({"type": "Sequence", "normalizers": [rule]}), rule] {
+            let scratch = Scratch::new().edit_json(TOKENIZER, |tokenizer| tokenizer["normalizer"] = normalizer);
+            text_says(scratch, "umt5", &["tokenizer/tokenizer.json", "damaged", "download it again"]);
+        }
+    }
+}
+
+#[test]
 fn weights_that_are_cut_after_they_were_opened() {
     let scratch = Scratch::new();
     let encoder = TextEncoder::open(&scratch.path("umt5")).unwrap();

@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
+use serde_json::Value;
 use tokenizers::ModelWrapper;
+use tokenizers::normalizers::Precompiled;
 
 use super::clean::clean;
 use crate::encoders::identity::Identity;
@@ -22,12 +25,29 @@ pub struct Tokenizer {
     end: u32,
 }
 
+#[derive(Deserialize)]
+struct Rules {
+    #[serde(default)]
+    normalizer: Value,
+}
+
+/// `tokenizers` panics on one that it cannot read.
+fn check_character_maps(normalizer: &Value) -> serde_json::Result<()> {
+    if normalizer["type"] == "Precompiled" {
+        Precompiled::deserialize(normalizer)?;
+    }
+    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_character_maps)
+}
+
 impl Tokenizer {
     /// The one that belongs to the file `weights`, whose embedding has `rows`.
     pub fn beside(weights: &Path, rows: usize) -> Result<Self> {
         let path = files::find(files::folder_of(weights), PLACES, CURE)?;
         let damaged = |error| Error::damaged(&path, error);
-        let mut inner: tokenizers::Tokenizer = files::read_text(&path)?.parse().map_err(damaged)?;
+        let text = files::read_text(&path)?;
+        let checked = serde_json::from_str(&text).and_then(|Rules { normalizer }| check_character_maps(&normalizer));
+        checked.map_err(|error| Error::damaged(&path, error))?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(damaged)?;
         // A file keeps these settings from the last call before it was saved.
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
 
