@@ -18,7 +18,7 @@ pub use crate::import::robomme::{Features, NodeOptions, dry_run, import};
 pub use crate::store::fetch_model;
 pub use crate::synth::order::{PlaceInOrder, synth};
 pub use labels::{KINDS, ORDINALS, Subgoal};
-pub use sight::{PatchEncoder, Sight, Watcher, describe, fourier, nearness};
+pub use sight::{PATCH, PatchEncoder, Sight, Watcher, describe, fourier, nearness};
 pub use weightless::{Pixels, Words};
 
 /// Frames from one node to the next.

@@ -12,7 +12,7 @@ use super::{GRID, Point, SIDE, SLOTS, STRIDE, distance, normalised};
 use crate::Encoder;
 
 /// The side of an entity's patch, in pixels.
-const PATCH: usize = 12;
+pub const PATCH: usize = 12;
 const OCTAVES: usize = 8;
 /// Brings a typical motion to the size of an entity's other inputs.
 const MOTION_SCALE: f32 = 4.0;

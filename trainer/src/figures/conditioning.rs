@@ -1,11 +1,12 @@
 //! 04: how one subgoal reaches the controller.
 
-use lockstep_dataset::nodes::{GRID, Point, in_pixels};
+use lockstep_dataset::nodes::{GRID, Point};
 use lockstep_dataset::{HeldOutEpisode, Sample};
 use lockstep_models::controller::Situation;
 use lockstep_models::{flat, values};
 use lockstep_serving::subgoals::{FOVEA, mark, situations};
 
+use super::graph::corners;
 use super::sheet::{FAINT_INK, INK, Sheet, TARGET, crop, heat, spread};
 use crate::Result;
 use crate::error::require;
@@ -46,10 +47,8 @@ pub fn draw(subject: &Subject, episodes: impl Iterator<Item = Result<HeldOutEpis
         sheet.targets(view, Some(point), None, TARGET);
         let view = sheet.picture(&moment.sight.picture, (296, top), 256);
         for (slot, weight) in mark(point).enumerate() {
-            let corner = |end: usize| {
-                view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32)))
-            };
-            sheet.fill(corner(0), corner(1), heat(weight), 0.7);
+            let [from, to] = corners(slot, GRID).map(|corner| view.at(corner));
+            sheet.fill(from, to, heat(weight), 0.7);
         }
         sheet.picture(&crop(moment.sight, point, FOVEA), (572, top), 256);
 

@@ -1,24 +1,25 @@
 //! 01: what a node holds, and what its edges connect.
 
 use lockstep_dataset::HeldOutEpisode;
-use lockstep_dataset::nodes::{GRID, Node, Point, SLOTS, distance, in_pixels, nearness, normalised, slot_centre};
+use lockstep_dataset::nodes::{Node, PATCH, Point, SLOTS, distance, in_pixels, nearness, normalised, slot_centre};
 
 use super::sheet::{FAINT_INK, INK, PALETTE, Sheet, TARGET, View, WRONG, crop, heat, spread};
 
 const SLOT_SHOWN: usize = 42;
-const PATCH: usize = 12;
 /// In pixels: a slot's side, and that of the crop that follows an entity.
 const SLOT: usize = 27;
 const AROUND: usize = 32;
 const MOMENTS: usize = 10;
 const WIDTH_SHOWN: f32 = 0.08;
 
-fn draw_slots(sheet: &mut Sheet, view: View, marked: Option<usize>) {
-    let corners = |slot: usize| {
-        [0, 1]
-            .map(|end| view.at(in_pixels([slot / GRID + end, slot % GRID + end].map(|edge| edge as f32 / GRID as f32))))
-    };
-    (0..SLOTS).map(corners).for_each(|[from, to]| sheet.outline(from, to, plotters::style::WHITE, 1));
+/// Of a slot on a grid with this many in a row.
+pub fn corners(slot: usize, grid: usize) -> [Point; 2] {
+    [0, 1].map(|end| in_pixels([slot / grid + end, slot % grid + end].map(|edge| edge as f32 / grid as f32)))
+}
+
+fn draw_slots(sheet: &mut Sheet, view: View, grid: usize, marked: Option<usize>) {
+    let corners = |slot| corners(slot, grid).map(|corner| view.at(corner));
+    (0..grid * grid).map(corners).for_each(|[from, to]| sheet.outline(from, to, plotters::style::WHITE, 1));
     marked.map(corners).into_iter().for_each(|[from, to]| sheet.outline(from, to, heat(1.0), 4));
 }
 
@@ -32,7 +33,7 @@ fn followed(nodes: &[std::sync::Arc<Node>], entities: usize) -> usize {
     first.map_or(0, |(node, point)| nearest(node.sight.tracks[..entities].iter().copied(), point))
 }
 
-pub fn anatomy(episode: &HeldOutEpisode, entities: usize) -> Sheet {
+pub fn anatomy(episode: &HeldOutEpisode, entities: usize, grid: usize) -> Sheet {
     let (nodes, mut sheet) = (episode.nodes(), Sheet::new(1960, 660));
     let (at, first) = (nodes.len() / 3, &nodes[0].sight);
     let (sight, previous) = (&nodes[at].sight, &nodes[at.saturating_sub(1)].sight);
@@ -41,13 +42,14 @@ pub fn anatomy(episode: &HeldOutEpisode, entities: usize) -> Sheet {
         &format!("Every token also reads: {}", episode.task()),
     );
 
-    sheet.text((20, 104), 20, INK, &format!("81 frame tokens on a fixed grid; slot {SLOT_SHOWN} is marked"));
+    let (slots, marked) = (grid * grid, SLOT_SHOWN * grid * grid / SLOTS);
+    sheet.text((20, 104), 20, INK, &format!("{slots} frame tokens on a fixed grid; slot {marked} is marked"));
     let view = sheet.picture(&sight.picture, (20, 120), 512);
-    draw_slots(&mut sheet, view, Some(SLOT_SHOWN));
-    sheet.text((552, 104), 20, INK, "1 wrist token: the mean of 81");
+    draw_slots(&mut sheet, view, grid, Some(marked));
+    sheet.text((552, 104), 20, INK, &format!("1 wrist token: the mean of {slots}"));
     if let Some(wrist) = nodes[at].wrist_picture() {
         let view = sheet.picture(&wrist, (552, 120), 256);
-        draw_slots(&mut sheet, view, None);
+        draw_slots(&mut sheet, view, grid, None);
     }
 
     sheet.text((828, 104), 20, INK, &format!("{entities} entity tokens: tracked points, hidden ones in black"));

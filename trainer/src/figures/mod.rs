@@ -114,11 +114,9 @@ fn of_planner(subject: &Subject, figures: &Figures, out: &mut Out, progress: Pro
         drawn.push(id);
         let id = if repeats > 0 { format!("{id}-{}", repeats + 1) } else { id.to_string() };
         if done == 0 {
-            out.put("01_graph_node/node_anatomy.png", graph::anatomy(&episode, planner.config().entities).png())?;
-            out.put(
-                "01_graph_node/edges.png",
-                graph::edges(&episode, planner.config().entities, &planner.widths(weights)).png(),
-            )?;
+            let (entities, grid) = (planner.config().entities, planner.config().grid);
+            out.put("01_graph_node/node_anatomy.png", graph::anatomy(&episode, entities, grid).png())?;
+            out.put("01_graph_node/edges.png", graph::edges(&episode, entities, &planner.widths(weights)).png())?;
         }
         out.put(&format!("02_planner_timeline/episode_{id}.png"), timeline::draw(&episode, &verdicts).png())?;
         if let Some(swap) = swap(subject, &episode)? {
