@@ -1,6 +1,7 @@
 //! The demonstrator. It keeps no memory and reads no clock, so it can take over from any state.
 
 use super::scene::{FRAME_SECONDS, OPEN, SQUEEZE_PER_LOAD, SURFACE, Scene, TRACKING, eef62_of, natural_pose};
+use crate::Random;
 use crate::eef62::{self, Vector, add, length, scale, sub, unit};
 
 /// In metres a second.
@@ -14,6 +15,8 @@ const CAREFUL_CLOSING: (f32, f32) = (0.10, 0.0);
 const LIFT: f32 = 0.09;
 /// Closure beyond the handle's surface, on top of what the load needs.
 const LIGHT_SQUEEZE: f32 = 0.04;
+/// The range of an unsteady grip around the right one. Even the least of it holds the load.
+const TREMOR: (f32, f32) = (-0.95 * LIGHT_SQUEEZE, 0.07);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Style {
@@ -25,6 +28,17 @@ pub(super) enum Style {
 
 /// The absolute EEF62 target for this frame.
 pub(super) fn act(scene: &Scene, style: Style) -> [f32; eef62::WIDTH] {
+    act_squeezing(scene, style, [0.0; 2])
+}
+
+/// What the hands really do while [`act`] is recorded. Touch shows the squeeze as well as the load. If the two always
+/// agreed, an imitator would learn to follow its own last squeeze, and drift.
+pub(super) fn carry_out(scene: &Scene, style: Style, random: &mut Random) -> [f32; eef62::WIDTH] {
+    let trembles = style == Style::Careful && scene.is_held();
+    act_squeezing(scene, style, [(); 2].map(|()| if trembles { random.between(TREMOR.0, TREMOR.1) } else { 0.0 }))
+}
+
+fn act_squeezing(scene: &Scene, style: Style, extra: [f32; 2]) -> [f32; eef62::WIDTH] {
     let gaps = scene.hands.each_ref().map(|hand| sub(scene.handle(hand), hand.pose.position));
     // The hand with further to go sets the pace, so that both arrive together.
     let distance = length(gaps[0]).max(length(gaps[1]));
@@ -42,7 +56,7 @@ pub(super) fn act(scene: &Scene, style: Style) -> [f32; eef62::WIDTH] {
         let target = add(hand.pose.position, scale(velocity, FRAME_SECONDS / TRACKING));
         let closed = if style == Style::Careful && scene.is_held() { 1.0 } else { closed };
         let closure = OPEN + closed * (SURFACE + LIGHT_SQUEEZE - OPEN) + SQUEEZE_PER_LOAD * scene.load(hand);
-        (natural_pose(target, hand.side), closure)
+        (natural_pose(target, hand.side), closure + extra[index])
     }))
 }
 
@@ -53,4 +67,28 @@ fn carry_velocity(scene: &Scene) -> Vector {
     let height = LIFT.min(0.8 * (remaining - 0.01));
     let climb = (3.0 * (height - scene.pot[2])).min(1.5 * CARRY_SPEED);
     add(scale(unit(across), CARRY_SPEED.min(APPROACH_RATE * remaining)), [0.0, 0.0, climb])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unsteady_grip_strays_from_the_recorded_one_and_never_loses_the_pot() {
+        for number in 0..50 {
+            let mut random = Random::new(0, number, 0, "test");
+            let (mut scene, mut spare) = (Scene::new(&mut random), Vec::new());
+            for _ in 0..200 {
+                if scene.is_done() {
+                    break;
+                }
+                let (was_held, needed) = (scene.is_held(), SQUEEZE_PER_LOAD * scene.load(&scene.hands[0]));
+                scene.step(&carry_out(&scene, Style::Careful, &mut random));
+                spare.extend(was_held.then_some(scene.hands[0].squeeze - needed));
+            }
+            assert!(scene.is_done() && !scene.was_dropped, "scene {number}");
+            spare.sort_by(f32::total_cmp);
+            assert!((0.0..0.02).contains(&spare[0]) && spare[spare.len() - 1] > 0.09, "{spare:?}");
+        }
+    }
 }

@@ -7,13 +7,15 @@ use crate::eef62::{Vector, add, scale, sub};
 
 /// The tightest that a hand closes on nothing.
 const CLENCHED: f32 = 0.72;
+/// Empty fingers stay this far from the closure of those that hold. A policy that confuses the two lets go of the pot.
+const CLEARLY: f32 = 0.04;
 
 /// A quarter are left as they begin, since the first reach is the one that only the picture can guide.
 pub(super) fn scene(random: &mut Random) -> Scene {
     let mut scene = Scene::new(random);
     match random.below(8) {
         0..2 => {}
-        2..6 => miss_the_handles(&mut scene, random),
+        2..5 => miss_the_handles(&mut scene, random),
         _ => stray_with_the_pot(&mut scene, random),
     }
     scene
@@ -38,8 +40,8 @@ fn miss_the_handles(scene: &mut Scene, random: &mut Random) {
     let short = scale([-1.0, -scene.pot[1].signum(), 0.7], random.between(0.0, deviation));
     let common = add(short, scatter(random, deviation));
     place_hands(scene, random, common, 0.5 * deviation);
-    let least = if random.below(2) == 0 { OPEN } else { SURFACE };
-    let closure = random.between(least, CLENCHED);
+    let (least, most) = if random.below(2) == 0 { (OPEN, SURFACE - CLEARLY) } else { (SURFACE + CLEARLY, CLENCHED) };
+    let closure = random.between(least, most);
     scene.hands.iter_mut().for_each(|hand| hand.closure = closure);
     scene.step(&eef62_of(scene.hands.each_ref().map(|hand| (hand.pose, closure))));
 }
@@ -49,7 +51,7 @@ fn stray_with_the_pot(scene: &mut Scene, random: &mut Random) {
     scene.pot = add(on_the_way, scatter(random, 0.03));
     scene.pot[2] = random.between(0.0, 0.11);
     let common = scatter(random, 0.007);
-    place_hands(scene, random, common, 0.005);
+    place_hands(scene, random, common, 0.006);
     scene.grip();
-    scene.step(&expert::act(scene, Style::Careful));
+    scene.step(&expert::carry_out(scene, Style::Careful, random));
 }

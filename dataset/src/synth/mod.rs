@@ -128,7 +128,7 @@ fn demonstrate(
     sampled: Option<usize>,
     with_head_camera: bool,
 ) -> Result<Episode> {
-    let mut sensor_noise = Random::new(seed, id, 0, "touch noise");
+    let [mut sensor_noise, mut tremor] = ["touch noise", "tremor"].map(|purpose| Random::new(seed, id, 0, purpose));
     let (mut states, mut actions) = (Series::new(eef62::WIDTH), Series::new(eef62::WIDTH));
     let mut touch = Series::new(TOUCH.fingers * TOUCH.channels);
     let (mut latent, mut head_camera) = (pixels::black(0), Vec::new());
@@ -143,11 +143,10 @@ fn demonstrate(
         if with_head_camera {
             head_camera.push(pixels::jpeg(&render(&scene, View::Head, HEAD_CAMERA_HEIGHT))?);
         }
-        let action = expert::act(&scene, style);
         states.values.extend(scene.state());
         touch.values.extend(scene.touch(&mut sensor_noise));
-        actions.values.extend(action);
-        scene.step(&action);
+        actions.values.extend(expert::act(&scene, style));
+        scene.step(&expert::carry_out(&scene, style, &mut tremor));
     }
     let (task, later_tasks, touch) = (TASK.into(), Vec::new(), Some(touch));
     Ok(Episode { id, task, later_tasks, origin: None, state: states, action: actions, touch, latent, head_camera })
