@@ -2,22 +2,18 @@
 
 use half::f16;
 
-use super::frames::{self, Frames, Playing, Stretch};
+use super::frames::{self, Decoding, Frames, Playing};
 use super::identity::contents;
 use super::options::{FrameEncoder, Latents};
 use super::precomputed::read_latents;
 use super::recording::{Entry, Table};
 use super::source::Source;
-use super::survey::Usable;
 use crate::episode::{Episode, Series};
 use crate::error::require;
 use crate::views::{black_tile, place};
-use crate::workers::workers;
 use crate::{Error, Result, View, pixels};
 
 const TILES_AT_ONCE: usize = 8;
-/// Where there are fewer episodes than cores, the decoders take the rest.
-const MOST_DECODER_THREADS: usize = 8;
 
 type Views<'a> = Vec<(View, Box<dyn Frames + 'a>)>;
 
@@ -29,31 +25,6 @@ pub(super) struct Converted {
     pub contents: String,
 }
 
-pub(super) struct Decoding {
-    /// For each video's decoder.
-    threads: usize,
-    /// For each camera.
-    stretches: Vec<Option<Stretch>>,
-}
-
-impl Decoding {
-    /// Of one of `among` episodes that are converted side by side.
-    pub fn alone(among: usize) -> Decoding {
-        let threads = match workers() / among {
-            0 | 1 => 1,
-            // They wait for one another's frames, so it takes more of them than cores.
-            cores => (2 * cores).min(MOST_DECODER_THREADS),
-        };
-        Decoding { threads, stretches: Vec::new() }
-    }
-
-    /// Of some episodes of one run, as far as they can be decoded together.
-    pub fn together(source: &Source, episodes: &[&Usable], among: usize) -> Decoding {
-        let stretches = (0..source.cameras.len()).map(|camera| Stretch::decode(source, episodes, camera)).collect();
-        Decoding { stretches, ..Decoding::alone(among) }
-    }
-}
-
 /// The episode gets the id `id`.
 pub(super) fn convert(
     source: &Source,
@@ -62,42 +33,35 @@ pub(super) fn convert(
     held_out: bool,
     decoding: &Decoding,
 ) -> Result<Converted> {
-    let Decoding { threads, stretches } = decoding;
     let table = source.table(entry)?;
     let (grid, mut warnings) = (&table.grid, table.warnings.clone());
-    let mut film = |views: Views| {
-        let films = views.into_iter().map(|(_, frames)| frames.finish(&mut warnings)).collect::<Result<Vec<_>>>()?;
-        Ok(films.into_iter().next().unwrap_or_default())
-    };
-    let playing = |camera| Playing { film: held_out && camera == 0, threads: *threads, for_nodes: false };
-    let open = |cameras: usize| {
-        let open = |at: usize| {
-            let stretch = stretches.get(at).and_then(Option::as_ref);
-            Ok((source.cameras[at].view, frames::open(source, entry, &table, at, playing(at), stretch)?))
-        };
-        (0..cameras.min(source.cameras.len())).map(open).collect::<Result<Views>>()
+    let mut watch = |cameras: usize, see: &dyn Fn(&mut Views) -> Result<Series<f16>>| {
+        decoding.persisting(entry, |playing, stretches| {
+            let open = |at: usize| {
+                let (playing, stretch) = (Playing { film: held_out && at == 0, ..playing }, stretches.get(at));
+                let frames = frames::open(source, entry, &table, at, playing, stretch.and_then(Option::as_ref))?;
+                Ok((source.cameras[at].view, frames))
+            };
+            let mut views = (0..cameras.min(source.cameras.len())).map(open).collect::<Result<Views>>()?;
+            let (latent, mut odd) = (see(&mut views)?, Vec::new());
+            let films = views.into_iter().map(|(_, frames)| frames.finish(&mut odd)).collect::<Result<Vec<_>>>()?;
+            warnings.append(&mut odd);
+            Ok((latent, films.into_iter().next().unwrap_or_default()))
+        })
     };
     let (latent, head_camera) = match &source.latents {
         Latents::Precomputed(_) => {
             let latent = read_latents(&source.files, entry, table.rows(), grid)?;
-            let filmed =
-                open(usize::from(held_out)).and_then(|mut views| paint(&mut views, grid).and_then(|_| film(views)));
-            match filmed {
+            match watch(usize::from(held_out), &|views| paint(views, grid)) {
                 Err(Error::Invalid(cause)) => {
                     warnings.push(format!("its monitoring video has no camera, as {cause}"));
                     (latent, Vec::new())
                 }
-                filmed => (latent, filmed?),
+                filmed => (latent, filmed?.1),
             }
         }
-        Latents::Pixels => {
-            let mut views = open(View::ALL.len())?;
-            (paint(&mut views, grid)?, film(views)?)
-        }
-        Latents::Encoded(encoder) => {
-            let mut views = open(View::ALL.len())?;
-            (encode(&mut views, grid, &**encoder)?, film(views)?)
-        }
+        Latents::Pixels => watch(View::ALL.len(), &|views| paint(views, grid))?,
+        Latents::Encoded(encoder) => watch(View::ALL.len(), &|views| encode(views, grid, &**encoder))?,
     };
 
     let resample = |series: &Series<f32>| series.select(grid.iter().copied());

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::convert::Decoding;
+use super::frames::Decoding;
 use super::instructions::Wording;
 use super::job::Job;
 use super::receipts::{Outcome, Written, remove_all};

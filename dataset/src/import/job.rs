@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::base::Base;
-use super::convert::{Converted, Decoding, convert};
-use super::frames::runs;
+use super::convert::{Converted, convert};
+use super::frames::{Decoding, runs};
 use super::identity::read_contents;
 use super::instructions::Wording;
 use super::options::{ImportOptions, Part};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Float32Array, Float64Array, StringArray};
@@ -16,7 +17,7 @@ use crate::recording::{
     ACTION, Columns, Recording, STATE, action, colour, has_ffmpeg, integers, lists, state, write_parquet,
 };
 use crate::video::{assert_shows, spoil_frames_of};
-use crate::{Made, assert_refused, assert_says, holding_out};
+use crate::{Made, assert_refused, assert_says, holding_out, is_child, run_as_child};
 
 const FROM: &str = "videos/observation.images.top/from_timestamp";
 const TO: &str = "videos/observation.images.top/to_timestamp";
@@ -169,6 +170,7 @@ fn each_episode_gets_its_own_frames_however_the_video_is_coded() {
         "-c:v libx264 -g 250 -sc_threshold 0",
         "-c:v libx264 -x264-params open-gop=1:keyint=7:scenecut=0:b-adapt=0:bframes=3",
         "-c:v libx265 -x265-params log-level=0:keyint=10:scenecut=0:b-adapt=0:bframes=4",
+        "-c:v libx264 -bf 0 -s 320x240 -x264-params intra-refresh=1:keyint=12:scenecut=0",
         "-c:v libx264 -g 5 -output_ts_offset 3.21",
         "-c:v libx264 -g 5 -movflags frag_keyframe+empty_moov",
         "-c:v libx264 -g 5 -f matroska",
@@ -194,6 +196,23 @@ fn damaged_frames_cost_the_same_episodes_whether_decoded_together_or_alone() {
         together_and_alone(|| shared.import(&ImportOptions { skip_bad: true, ..holding_out(0) }).unwrap());
     assert_eq!(together.skipped(), [1, 2]);
     assert_eq!(together.dataset.fingerprint(), alone.dataset.fingerprint());
+}
+
+#[test]
+fn many_decoder_threads_do_not_blame_an_episode_for_the_next_ones_damage() {
+    if !is_child() {
+        return run_as_child(vec![("RAYON_NUM_THREADS".into(), "32".into())]);
+    }
+    let Some(shared) = shared() else { return };
+    shared.write_videos("-c:v libx264 -bf 0 -g 5");
+    let options = "-v error -show_entries packet=pos -of default=nokey=1:noprint_wrappers=1".split(' ');
+    let places = Command::new("ffprobe").args(options).arg(shared.video(0)).output().unwrap().stdout;
+    // Episode 2 begins at frame 51. A packet begins with a length.
+    let place: usize = str::from_utf8(&places).unwrap().lines().nth(52).unwrap().parse().unwrap();
+    let mut bytes = fs::read(shared.video(0)).unwrap();
+    bytes[place..][..4].fill(0x7f);
+    fs::write(shared.video(0), bytes).unwrap();
+    shared.assert_unusable(&[2], &["cannot decode"]);
 }
 
 #[test]

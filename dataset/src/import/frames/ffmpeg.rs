@@ -67,7 +67,8 @@ pub fn timelines(name: &str, paths: &[&Path]) -> Result<Vec<Timeline>> {
 }
 
 /// Frames come in presentation order. With `film`, each is also kept as a larger JPEG.
-pub fn decode(path: &Path, window: Option<Window>, Playing { film, threads, for_nodes }: Playing) -> Result<Decoder> {
+pub fn decode(path: &Path, window: Option<Window>, playing: Playing) -> Result<Decoder> {
+    let Playing { film, threads, for_nodes, .. } = playing;
     let (width, height) = if for_nodes { (SIDE as u32, SIDE as u32) } else { (VIEW_WIDTH, VIEW_HEIGHT) };
     let (mut command, mut trim) = (command(), String::new());
     if let Some(Window { seek, start, end }) = window {

@@ -1,5 +1,6 @@
 //! A camera's pictures, one for each row of an episode.
 
+mod decoding;
 mod ffmpeg;
 mod images;
 mod stretch;
@@ -11,8 +12,10 @@ use image::RgbImage;
 use super::recording::{Entry, Table};
 use super::source::Source;
 use crate::Result;
+pub(super) use decoding::Decoding;
 pub(super) use ffmpeg::check_installed;
-pub(super) use stretch::{Stretch, runs};
+use stretch::Stretch;
+pub(super) use stretch::runs;
 pub(super) use videos::{Videos, check_count, video_key};
 
 /// The monitoring video's pictures fit in this.
@@ -27,6 +30,12 @@ pub(super) struct Playing {
     pub threads: usize,
     /// Whether pictures come at the size of a node's, and not of a view.
     pub for_nodes: bool,
+    /// In a shared video, decoding starts this many keyframes earlier than it should need to.
+    pub run_up: usize,
+}
+
+impl Playing {
+    pub const PLAIN: Playing = Playing { film: false, threads: 1, for_nodes: false, run_up: 0 };
 }
 
 pub(super) trait Frames {

@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use image::RgbImage;
 
-use super::videos::check_count;
+use super::videos::{Video, check_count};
 use super::{Frames, Playing, ffmpeg};
 use crate::import::source::Source;
 use crate::import::survey::Usable;
@@ -22,20 +23,29 @@ const MOST_FRAMES: usize = 1000;
 pub struct Stretch {
     frames: Range<usize>,
     pictures: File,
+    /// Keeps it open for the episodes.
+    _video: Arc<Video>,
 }
 
-/// Cuts episodes into runs that can share their stretches, and into enough of them for all threads.
-pub fn runs<'a, 'b>(episodes: &'a [Usable<'b>]) -> Vec<&'a [Usable<'b>]> {
-    let rows = |episode: &Usable| episode.rows_and_holes.0;
-    let most = MOST_FRAMES.min(episodes.iter().map(rows).sum::<usize>() / workers());
-    let mut rows_of_run = 0;
-    let goes_on = |before: &Usable, next: &Usable| {
-        rows_of_run += rows(before);
-        let joins = !next.videos.is_empty() && next.videos == before.videos && rows_of_run + rows(next) <= most;
-        rows_of_run = if joins { rows_of_run } else { 0 };
-        joins
-    };
-    episodes.chunk_by(goes_on).collect()
+/// Cuts episodes into runs that can share their stretches. The last ones are short, so that all threads end together.
+pub fn runs<'a, 'b>(mut episodes: &'a [Usable<'b>]) -> Vec<&'a [Usable<'b>]> {
+    let (mut runs, mut rows_left) = (Vec::new(), episodes.iter().map(rows).sum::<usize>());
+    while let [first, later @ ..] = episodes {
+        let (most, mut rows_of_run) = (MOST_FRAMES.min(rows_left / workers()), rows(first));
+        let joins = |next: &&Usable| {
+            rows_of_run += rows(next);
+            !first.videos.is_empty() && next.videos == first.videos && rows_of_run <= most
+        };
+        let run;
+        (run, episodes) = episodes.split_at(1 + later.iter().take_while(joins).count());
+        rows_left -= run.iter().map(rows).sum::<usize>();
+        runs.push(run);
+    }
+    runs
+}
+
+fn rows(episode: &Usable) -> usize {
+    episode.rows_and_holes.0
 }
 
 impl Stretch {
@@ -51,19 +61,22 @@ impl Stretch {
         let own = episodes.iter().map(frames_of).collect::<Option<Vec<_>>>()?;
         let frames = own.into_iter().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
         // They lie far apart.
-        if frames.len() > 2 * episodes.iter().map(|episode| episode.rows_and_holes.0).sum::<usize>() {
+        if frames.len() > 2 * episodes.iter().copied().map(rows).sum::<usize>() {
             return None;
         }
 
-        let (window, playing) =
-            (video.timeline.window(frames.clone()), Playing { film: false, threads: 1, for_nodes: false });
-        let mut decoder = ffmpeg::decode(&video.file.path, Some(window), playing).ok()?;
+        let window = video.timeline.window(frames.clone(), 0);
+        let mut decoder = ffmpeg::decode(&video.file.path, Some(window), Playing::PLAIN).ok()?;
         let mut pictures = tempfile::tempfile().ok()?;
         while decoder.advance().ok()? {
             pictures.write_all(&decoder.picture).ok()?;
         }
         // One frame too few would shift all episodes after it.
-        (decoder.finish(key).is_ok() && decoder.frames == frames.len()).then_some(Stretch { frames, pictures })
+        (decoder.finish(key).is_ok() && decoder.frames == frames.len()).then_some(Stretch {
+            frames,
+            pictures,
+            _video: video,
+        })
     }
 
     /// An episode that begins at the video's frame `first`.

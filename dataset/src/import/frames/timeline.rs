@@ -57,8 +57,8 @@ impl Timeline {
         if after > 0 && self.between(after).is_none_or(|middle| moment < middle) { after - 1 } else { after }
     }
 
-    pub fn window(&self, frames: Range<usize>) -> Window {
-        let keyframe = self.keyframes.iter().rfind(|(shown, _)| *shown <= self.shown[frames.start]);
+    pub fn window(&self, frames: Range<usize>, run_up: usize) -> Window {
+        let keyframe = self.keyframes.iter().filter(|(shown, _)| *shown <= self.shown[frames.start]).nth_back(run_up);
         let seek = keyframe.map(|&(_, seek)| seek).filter(|&seek| seek > self.shown[0]);
         Window { seek, start: self.between(frames.start), end: self.between(frames.end) }
     }

@@ -155,7 +155,7 @@ pub(super) fn open<'a>(
             if let Some(stretch) = stretch.filter(|_| !playing.film) {
                 return Ok(Box::new(stretch.replay(frames.start, warning)));
             }
-            let window = timeline.window(frames);
+            let window = timeline.window(frames, playing.run_up);
             (video, Some(window), warning)
         }
     };

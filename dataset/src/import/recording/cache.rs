@@ -1,4 +1,4 @@
-//! Keeps the last few files open that several episodes share.
+//! Keeps files open that several episodes share: those in use, and the last few others.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -24,8 +24,29 @@ impl<T> Cache<T> {
         let known = slots.iter().position(|(other, _)| other == key).and_then(|at| slots.remove(at));
         let slot = known.map(|(_, slot)| slot).unwrap_or_default();
         slots.push_front((key.into(), slot.clone()));
-        slots.truncate(self.capacity);
+        let mut idle = 0..;
+        slots.retain(|(_, slot)| is_in_use(slot) || idle.next() < Some(self.capacity));
         drop(slots);
         slot.get_or_init(|| open().map(Arc::new)).clone()
+    }
+}
+
+fn is_in_use<T>(slot: &Slot<T>) -> bool {
+    Arc::strong_count(slot) > 1 || matches!(slot.get(), Some(Ok(file)) if Arc::strong_count(file) > 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_files_that_nobody_uses_are_let_go() {
+        let cache = Cache::new(1);
+        let get = |key, opened_now| cache.get(key, || Ok(opened_now)).unwrap();
+        let _held = get("held", 1);
+        for key in ["a", "b", "c"] {
+            get(key, 1);
+        }
+        assert_eq!(["held", "c", "a"].map(|key| *get(key, 2)), [1, 1, 2]);
     }
 }

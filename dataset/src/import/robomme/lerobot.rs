@@ -68,7 +68,7 @@ impl Recording for LeRobot {
     }
 
     fn nodes(&self, id: u64, script: &Script, see: Seeing, held_out: bool) -> Result<Vec<Node>> {
-        let (entry, playing) = (self.entry(id), Playing { film: false, threads: 1, for_nodes: true });
+        let (entry, playing) = (self.entry(id), Playing { for_nodes: true, ..Playing::PLAIN });
         let table = self.0.table(entry)?;
         let open = |camera| frames::open(&self.0, entry, &table, camera, playing, None);
         let (mut front, mut wrist) = (open(0)?, open(1)?);
