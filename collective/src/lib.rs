@@ -21,6 +21,7 @@ pub mod mpi;
 #[cfg(feature = "cuda")]
 pub mod nccl;
 pub mod plan;
+mod port;
 pub mod rendezvous;
 mod tcp;
 mod topology;

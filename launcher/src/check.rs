@@ -13,16 +13,18 @@ pub const WITHOUT_CUDA: &str = "this lockstep was built without `--features cuda
                                 use a build with it, or ask for CPUs with --set device=cpu";
 
 pub fn run(arguments: &Train, size: Size) -> Result<()> {
-    let request = arguments.request()?;
+    let request = arguments.request_for(&arguments.run, &size.settings())?;
     let ranks = arguments.recipe.ranks();
     let findings = if size.nodes.is_some() || size.gpus_per_node.is_some() {
-        let hardware = cluster_hardware(&request.config.resolve()?, size.gpus_per_node());
-        let mut findings = request.plan(hardware, size.nodes() * size.ranks_per_node(ranks))?.check()?;
+        let config = request.config.resolve()?;
+        size.check_min_nodes(&config)?;
+        let hardware = cluster_hardware(&config, size.gpus_per_node());
+        let mut findings = request.plan(hardware, size.nodes() * size.ranks_per_node(ranks))?.check(size.nodes())?;
         findings.extend(cuda_for_cluster(&request, size)?);
         findings
     } else {
         let hardware = Hardware::choose(&request.config.resolve()?)?;
-        request.plan(Some(hardware), ranks.unwrap_or(hardware.gpus.max(1)))?.check()?
+        request.plan(Some(hardware), ranks.unwrap_or(hardware.gpus.max(1)))?.check(1)?
     };
     findings.into_iter().try_for_each(|(what, finding)| print(format!("ok  {what:<10} {finding}")))
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, RwLock};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_dataset::Progress;
@@ -22,7 +22,7 @@ type Listener = Box<dyn Fn(&str) + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Console {
     bars: MultiProgress,
-    listener: Arc<OnceLock<Listener>>,
+    listener: Arc<RwLock<Option<Listener>>>,
 }
 
 /// Hands each message of the log, which comes in one write, to a function.
@@ -41,7 +41,9 @@ impl Console {
         let Console { bars, listener } = console.clone();
         // A closed terminal must not end training.
         let show = Sink(move |message: &str| drop(bars.suspend(|| io::stderr().write_all(message.as_bytes()))));
-        let copy = Sink(move |message: &str| listener.get().into_iter().for_each(|copy| copy(message.trim_end())));
+        let copy = Sink(move |message: &str| {
+            listener.read().iter().flat_map(|set| &**set).for_each(|copy| copy(message.trim_end()))
+        });
         let lines = fmt::layer().with_target(false).with_ansi(false).with_writer(move || show.clone());
         let lines = if io::stderr().is_terminal() { lines.without_time().boxed() } else { lines.boxed() };
         let copies = fmt::layer().with_target(false).with_ansi(false).with_writer(move || copy.clone());
@@ -50,9 +52,9 @@ impl Console {
         console
     }
 
-    /// From now on `listener` also gets each line of the log.
+    /// From now on `listener` also gets each line of the log, in place of any before it.
     pub fn copy_to(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
-        self.listener.set(Box::new(listener)).ok();
+        *self.listener.write().expect("nothing panics while it holds the lock") = Some(Box::new(listener));
     }
 
     /// A progress bar, which is hidden unless standard error is a terminal.

@@ -34,7 +34,7 @@ pub fn run(out: &Path, console: &Console) -> Result<u8> {
         Ok(Request { config, data, run: run.clone(), from: None, init: None, stop_at: None, accept_changes: false })
     };
     let ranks = supervisor::cores().min(MAX_RANKS);
-    let code = supervisor::supervise(request, Some(ranks), Placement::alone(), Trace(false), console)?;
+    let code = supervisor::supervise(request, Some(ranks), Placement::alone(), Trace::default(), console)?;
     if code == exit::DONE {
         let run = Run::open(&run)?;
         let mut last = Metrics::new();

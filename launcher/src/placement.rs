@@ -26,11 +26,13 @@ pub enum Launcher {
 #[derive(Clone, Debug, Default)]
 pub struct Placement {
     pub launcher: Launcher,
-    /// This supervisor's number. Number 0 leads.
+    /// This supervisor's number. Number 0 leads, until it is lost.
     pub index: usize,
     pub count: usize,
     /// Its number on this machine, if it stands for one GPU rather than for the machine.
     pub local_index: Option<usize>,
+    /// How many of the supervisors make a node: more than one only if each stands for a GPU.
+    pub per_node: usize,
     pub on_one_machine: bool,
     /// Whether an MPI library could join the job's processes.
     pub has_mpi: bool,
@@ -74,7 +76,7 @@ impl Variables {
 impl Placement {
     pub fn alone() -> Placement {
         let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Placement { count: 1, on_one_machine: true, node, ..Placement::default() }
+        Placement { count: 1, per_node: 1, on_one_machine: true, node, ..Placement::default() }
     }
 
     pub fn of_this_process() -> Result<Placement> {
@@ -129,15 +131,18 @@ impl Placement {
             Launcher::Variables => {
                 let local_count = env.number::<usize>("LOCAL_WORLD_SIZE")?;
                 placement.on_one_machine = local_count.map_or(placement.on_one_machine, |local| local == count);
+                placement.per_node = local_count.unwrap_or(1);
             }
             Launcher::Mpirun => {
-                placement.on_one_machine = env.number("OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(count);
+                placement.per_node = env.number("OMPI_COMM_WORLD_LOCAL_SIZE")?.unwrap_or(1);
+                placement.on_one_machine = placement.per_node == count;
                 placement.has_mpi = true;
                 placement.job = env.joined(&["PMIX_NAMESPACE", "SLURM_JOB_ID"]);
             }
             Launcher::Slurm => {
                 let nodes = env.number::<usize>("SLURM_STEP_NUM_NODES")?;
                 placement.local_index = placement.local_index.filter(|_| nodes != Some(count));
+                placement.per_node = nodes.and_then(|nodes| count.checked_div(nodes)).unwrap_or(1);
                 placement.on_one_machine |= nodes == Some(1);
                 placement.has_mpi = env.has(&["PMIX_RANK"]);
                 placement.job = env.joined(&["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"]);
@@ -146,6 +151,7 @@ impl Placement {
             }
             Launcher::Kubernetes | Launcher::Nobody => {}
         }
+        placement.per_node = placement.per_node.clamp(1, count);
         Ok(placement)
     }
 
@@ -158,7 +164,7 @@ impl Placement {
         }
     }
 
-    /// Whether a supervisor that is stopped gets a successor while the others wait.
+    /// Whether a supervisor that is stopped gets a successor, so that the others go on.
     pub fn is_replaced(&self) -> bool {
         self.launcher == Launcher::Kubernetes
     }

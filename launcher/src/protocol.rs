@@ -1,5 +1,5 @@
 //! A job's processes talk in JSON lines. A rank's standard input is a socket to its supervisor, and each supervisor
-//! has a TCP connection to the first, the leader.
+//! has a TCP connection to the one that leads.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::IpAddr;
@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use lockstep_trainer::job::{Activity, Event, Job, RankInfo};
+use lockstep_trainer::snapshot::{CacheAddress, Inventory, Keep};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
@@ -29,6 +30,8 @@ pub enum Order {
     Train(Box<Job>, RankInfo),
     /// All ranks have reached the barrier, with these values.
     Release(Vec<String>),
+    /// Take a snapshot after the first step that ends this long from now.
+    Snapshot(Duration),
     Stop,
 }
 
@@ -54,9 +57,20 @@ pub struct Heartbeat {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub version: String,
-    pub node: String,
+    pub id: NodeId,
     pub ranks: usize,
     pub has_gpus: bool,
+    /// The memory that its machine has for the job.
+    pub memory: usize,
+    /// The port and the secret of its cache of snapshots.
+    pub cache: (u16, String),
+}
+
+/// A supervisor's number, and its machine's name. One that replaces it on the same machine is the same node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeId {
+    pub index: usize,
+    pub name: String,
 }
 
 /// From the leader to a supervisor, itself included.
@@ -66,6 +80,9 @@ pub enum Directive {
     Ranks(Order),
     /// Kill the ranks.
     Halt,
+    Keep(Keep),
+    /// Answered with [`Report::Holds`].
+    Survey,
     /// Another connection holds this supervisor's place.
     Taken,
     /// Leave with this exit code, and the cause if it is a failure.
@@ -75,17 +92,22 @@ pub enum Directive {
 /// A supervisor's part in one start of the ranks.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
-    /// Tells these ranks' messages from late ones of earlier ranks.
-    pub round: String,
     pub first_rank: usize,
     pub ranks_on_node: usize,
     pub address: IpAddr,
+    pub caches: Vec<CacheAddress>,
 }
 
 /// From a supervisor to the leader.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    Rank { round: String, rank: usize, event: RankEvent },
+    /// The attempt's number tells it from a late report of earlier ranks.
+    Rank {
+        attempt: u64,
+        rank: usize,
+        event: RankEvent,
+    },
+    Holds(Inventory),
     Signalled,
 }
 

@@ -25,6 +25,8 @@ struct Parent {
     /// The ends of barriers, with each rank's value.
     releases: Mutex<Receiver<Vec<String>>>,
     timeout: Duration,
+    /// From when it asks for a snapshot. Only rank 0 does.
+    snapshot_at: Mutex<Option<Instant>>,
     /// With the time at which its activity began.
     heartbeat: Mutex<(Heartbeat, Instant)>,
 }
@@ -52,13 +54,16 @@ pub fn run() -> Result<u8> {
         stop: stop.clone(),
         releases: releases.into(),
         timeout: Duration::from_secs(job.config.collective.timeout_seconds),
+        snapshot_at: Mutex::default(),
         heartbeat: Mutex::new((Heartbeat::default(), Instant::now())),
     });
+    let (ordered, rank) = (parent.clone(), rank_info.rank);
     std::thread::spawn(move || {
         orders.drain(|order| match order {
             Order::Release(offers) => drop(release.send(offers)),
             Order::Stop => stop.store(true, Relaxed),
-            Order::Train(..) => {}
+            Order::Snapshot(after) if rank == 0 => *locked(&ordered.snapshot_at) = Some(Instant::now() + after),
+            Order::Snapshot(_) | Order::Train(..) => {}
         });
         std::process::exit(FAILED.into());
     });
@@ -99,6 +104,9 @@ impl Parent {
 
 impl Supervisor for Parent {
     fn report(&self, event: Event) {
+        if matches!(event, Event::Snapshotting) {
+            *locked(&self.snapshot_at) = None;
+        }
         self.send(Message::Event(event));
     }
 
@@ -117,6 +125,10 @@ impl Supervisor for Parent {
 
     fn wants_to_stop(&self) -> bool {
         self.stop.load(Relaxed)
+    }
+
+    fn wants_snapshot(&self) -> bool {
+        locked(&self.snapshot_at).is_some_and(|time| time <= Instant::now())
     }
 
     fn barrier(&self, mine: String) -> lockstep_run::Result<Vec<String>> {

@@ -12,7 +12,7 @@ use crate::{Metrics, Run, format, number};
 
 const FOLDER: &str = "attempts";
 /// An attempt that is silent for this long may be taken over.
-pub(crate) const TERM: Duration = Duration::from_secs(60);
+pub const TERM: Duration = Duration::from_secs(60);
 
 /// Whether an attempt is running, or how it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,9 @@ pub struct Attempt {
     pub(crate) cause: Option<String>,
     pub(crate) step: u64,
     pub(crate) ranks: usize,
+    /// The nodes on which its ranks ran. Run format 1 does not have them.
+    #[serde(default)]
+    pub(crate) nodes: Vec<String>,
     pub(crate) process: Process,
     /// When this was written, in seconds since 1970.
     pub(crate) heartbeat: f64,
@@ -47,8 +50,11 @@ pub struct Attempt {
     pub rendezvous: Option<Rendezvous>,
     /// The step after which it was to stop.
     pub(crate) last_step: u64,
-    /// The step of the checkpoint that its ranks began from, once they have.
+    /// The step that its ranks began from, once they have.
     pub(crate) resumed_from: Option<u64>,
+    /// Whether that was a snapshot's, and not a checkpoint's.
+    #[serde(default)]
+    pub(crate) from_snapshot: bool,
     /// The training loss at `step`.
     pub(crate) loss: Option<f64>,
     pub(crate) timing: Timing,
@@ -88,6 +94,12 @@ pub struct Rendezvous {
     pub port: u16,
     /// The key by which the leader proves who it is.
     pub public_key: String,
+    /// The leader's number among the job's supervisors.
+    #[serde(default)]
+    pub index: usize,
+    /// Set while the leader has too few nodes, and those that it lacks would be enough by themselves.
+    #[serde(default)]
+    pub yields: bool,
 }
 
 /// Where an attempt's time went, in seconds by rank 0's clock.
@@ -153,12 +165,14 @@ impl Attempt {
             cause: None,
             step: 0,
             ranks,
+            nodes: Vec::new(),
             process: Process::current(),
             heartbeat: now(),
             run,
             rendezvous: None,
             last_step,
             resumed_from: None,
+            from_snapshot: false,
             loss: None,
             timing: Timing::default(),
             program,
@@ -172,7 +186,8 @@ impl Attempt {
     /// The same job's next attempt, which begins now.
     pub(crate) fn successor(&self) -> Attempt {
         let timing = Timing { began: now(), ..Timing::default() };
-        Attempt { heartbeat: now(), resumed_from: None, timing, ..self.clone() }
+        let rendezvous = self.rendezvous.clone().map(|rendezvous| Rendezvous { yields: false, ..rendezvous });
+        Attempt { heartbeat: now(), resumed_from: None, from_snapshot: false, timing, rendezvous, ..self.clone() }
     }
 
     /// Its state if it is the newest attempt of `run`: dead if it seems to run but shows no life.
@@ -192,7 +207,21 @@ impl Attempt {
 
     pub(crate) fn had_checkpoint(&self) -> bool {
         let has_ended_well = matches!(self.state, State::Finished | State::Stopped);
-        self.has_saved || self.resumed_from.is_some_and(|from| from > 0 || (has_ended_well && self.step > 0))
+        let shows_one = |from| from > 0 || (has_ended_well && self.step > 0);
+        self.has_saved || (!self.from_snapshot && self.resumed_from.is_some_and(shows_one))
+    }
+
+    /// Whether both are of one job with several supervisors.
+    pub(crate) fn is_of_same_job(&self, other: &Attempt) -> bool {
+        self.rendezvous.as_ref().zip(other.rendezvous.as_ref()).is_some_and(|(own, other)| own.job == other.job)
+    }
+
+    /// Takes note of a step's metrics.
+    pub(crate) fn add_step(&mut self, step: u64, metrics: &Metrics) {
+        self.step = step;
+        self.loss = number(metrics, "train/loss");
+        self.skipped += u64::from(number(metrics, "train/skipped") == Some(1.0));
+        self.timing.add_step(metrics);
     }
 
     pub(crate) fn was_interrupted(&self) -> bool {
@@ -202,6 +231,9 @@ impl Attempt {
     /// The cause of its end, for an attempt that another has followed.
     pub(crate) fn why_it_ended(&self) -> String {
         self.cause.clone().unwrap_or_else(|| match self.state {
+            State::Running | State::Dead if self.rendezvous.is_some() => {
+                format!("the leader on {} was lost without a word", self.process.host)
+            }
             State::Running | State::Dead => format!("the job on {} died without a word", self.process.host),
             State::Stopped if self.was_interrupted() => "stopped by a signal".into(),
             State::Stopped => "stopped by --stop-at".into(),

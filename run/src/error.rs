@@ -10,6 +10,9 @@ pub enum Error {
     /// The run itself has gone wrong, and would again.
     #[error("{0}")]
     Stuck(String),
+    /// Another supervisor of the same job holds the run now.
+    #[error("another of the job's processes leads it now")]
+    Deposed,
     /// The store or a dataset failed.
     #[error(transparent)]
     Data(#[from] lockstep_store::Error),
@@ -32,7 +35,7 @@ impl Error {
         match self {
             Error::BadInput(_) => true,
             Error::Data(error) => error.is_bad_input(),
-            Error::Failed(_) | Error::Stuck(_) | Error::Collective(_) => false,
+            Error::Failed(_) | Error::Stuck(_) | Error::Deposed | Error::Collective(_) => false,
         }
     }
 

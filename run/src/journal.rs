@@ -43,9 +43,19 @@ impl Journal {
     }
 }
 
+/// The last step that is stored, or 0.
+pub fn last_step(store: &Store) -> Result<u64> {
+    let Some(newest) = crate::files::own_files(store, FOLDER)?.pop() else { return Ok(0) };
+    let lines = store.get(&newest.key)?.unwrap_or_default().split_inclusive(|&byte| byte == b'\n').count();
+    Ok((begins(&newest.key).unwrap_or(0) + lines as u64).saturating_sub(1))
+}
+
+fn begins(key: &str) -> Option<u64> {
+    key.strip_suffix(".jsonl")?.rsplit_once('-')?.1.parse().ok()
+}
+
 /// The steps from `first_step` on. One segment is in memory at a time.
 pub fn read(store: &Store, first_step: u64) -> Result<impl Iterator<Item = Result<Metrics>>> {
-    let begins = |key: &str| key.strip_suffix(".jsonl")?.rsplit_once('-')?.1.parse::<u64>().ok();
     // Keys sort by attempt and then by step. A segment counts up to where any later one begins.
     let (mut segments, mut end) = (Vec::new(), u64::MAX);
     for object in crate::files::own_files(store, FOLDER)?.into_iter().rev() {
@@ -78,6 +88,7 @@ mod tests {
         let store = Store::open(folder.path().to_str().unwrap()).unwrap();
         for (attempt, steps) in [(1, 1..1300), (2, 1001..1100), (3, 401..1051), (4, 1001..1001)] {
             let mut journal = Journal::new(attempt, steps.start);
+            let end = steps.end;
             for step in steps {
                 let line = [("step".into(), step.into()), ("attempt".into(), attempt.into())];
                 journal.append(Metrics::from_iter(line));
@@ -86,6 +97,7 @@ mod tests {
                 }
             }
             journal.flush(&store).unwrap();
+            assert_eq!(last_step(&store).unwrap(), end - 1);
         }
         for first in [1, 400, 401, 601, 1000, 1001] {
             let found = read(&store, first).unwrap().map(Result::unwrap);

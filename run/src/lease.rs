@@ -28,15 +28,22 @@ pub struct Lease {
 
 impl Lease {
     /// Begins the next attempt like `template`, once the one before is over. Fails if that lives on.
-    pub fn take(store: &Store, template: Attempt) -> Result<Lease> {
+    ///
+    /// `after` is an attempt that the caller has found to be over. Of all who try to follow it, one succeeds.
+    pub fn take(store: &Store, template: Attempt, after: Option<u64>) -> Result<Lease> {
         loop {
-            let newest = attempt::newest(store)?;
-            wait_until_over(store, newest)?;
+            let newest = after.map_or_else(|| attempt::newest(store), Ok)?;
+            if after.is_none() {
+                wait_until_over(store, newest, &template)?;
+            }
             let attempt = template.successor();
             let written = format::encode(&attempt);
             if store.create(&attempt::key(newest + 1), written.clone())? {
                 let lease = Lease { store: pinned(store)?, number: newest + 1, attempt, written };
                 return lease.check().map(|()| lease);
+            }
+            if after.is_some() {
+                return Err(Error::Deposed);
             }
         }
     }
@@ -49,9 +56,12 @@ impl Lease {
     /// Fails unless the run is still this job's. It must come before each round of writes.
     pub(crate) fn check(&self) -> Result<()> {
         let stored = self.store.get(&attempt::key(self.number))?;
-        // A file that is damaged is soon written again.
-        let is_damaged = |bytes: &Bytes| serde_json::from_slice::<Attempt>(bytes).is_err();
-        if !stored.is_some_and(|stored| stored == self.written || is_damaged(&stored)) {
+        // A file that is damaged is soon written again, and a successor may have added the last steps to it.
+        let is_ours = |bytes: Bytes| {
+            let identity = |attempt: &Attempt| (attempt.process.clone(), attempt.timing.began);
+            serde_json::from_slice(&bytes).ok().is_none_or(|stored| identity(&stored) == identity(&self.attempt))
+        };
+        if !stored.is_some_and(is_ours) {
             return Err(gone(&self.store));
         }
         match self.store.get(&attempt::key(self.number + 1))? {
@@ -80,6 +90,10 @@ impl Lease {
     }
 
     fn taken_over(&self) -> Error {
+        let successor = Attempt::read(&self.store, self.number + 1).ok().flatten();
+        if successor.is_some_and(|successor| successor.is_of_same_job(&self.attempt)) {
+            return Error::Deposed;
+        }
         Error::Stuck(format!("another job has taken over {}, so this one commits nothing more", self.store.url("")))
     }
 }
@@ -105,10 +119,13 @@ pub(crate) fn in_use(store: &Store, Process { host, pid, .. }: &Process) -> Erro
 }
 
 /// Watches the heartbeat rather than reading its time, because two machines' clocks may disagree.
-fn wait_until_over(store: &Store, number: u64) -> Result<()> {
+fn wait_until_over(store: &Store, number: u64, own: &Attempt) -> Result<()> {
     let Some(first) = Attempt::read(store, number)?.filter(|attempt| attempt.state == State::Running) else {
         return Ok(());
     };
+    if first.is_of_same_job(own) {
+        return Err(Error::Deposed);
+    }
     let Process { host, .. } = &first.process;
     let run = store.url("");
     let began = Instant::now();
@@ -136,8 +153,8 @@ fn wait_until_over(store: &Store, number: u64) -> Result<()> {
 #[derive(Clone)]
 pub struct Claim {
     store: Store,
-    /// `None` for a benchmark.
-    run: Option<Identity>,
+    /// The run and the number of the rank's attempt. `None` for a benchmark.
+    run: Option<(Identity, u64)>,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
@@ -146,9 +163,9 @@ struct Identity {
 }
 
 impl Claim {
-    /// A claim to the run with this id.
-    pub fn new(store: &Store, id: Option<String>) -> Claim {
-        Claim { store: store.clone(), run: Some(Identity { id }) }
+    /// A claim to the run with this id, for as long as no attempt follows this one.
+    pub fn new(store: &Store, id: Option<String>, attempt: u64) -> Claim {
+        Claim { store: store.clone(), run: Some((Identity { id }, attempt)) }
     }
 
     /// A claim to a store that holds no run, for a benchmark.
@@ -161,11 +178,18 @@ impl Claim {
         self.store.is_away()
     }
 
-    /// Fails unless the run that is there now is this one.
+    /// Fails unless the run that is there now is this one, and is still this attempt's.
     pub fn store(&self) -> Result<Store> {
-        let Some(run) = &self.run else { return Ok(self.store.clone()) };
+        let Some((run, attempt)) = &self.run else { return Ok(self.store.clone()) };
         let store = pinned(&self.store)?;
         let found = store.get(KEY)?.and_then(|bytes| serde_json::from_slice::<Identity>(&bytes).ok());
-        if found.as_ref() == Some(run) { Ok(store) } else { Err(gone(&store)) }
+        if found.as_ref() != Some(run) {
+            return Err(gone(&store));
+        }
+        // The leader finds out who has, and decides what follows.
+        match store.get(&attempt::key(attempt + 1))? {
+            Some(_) => Err(Error::Failed("these ranks no longer hold the run".into())),
+            None => Ok(store),
+        }
     }
 }

@@ -7,21 +7,21 @@ use crate::attempt::{Attempt, State};
 /// Seconds by what they were spent on. They add up to the time from the run's first start to its last sign of life.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Ledger {
-    pub training: f64,
-    pub data: f64,
-    pub saving: f64,
-    pub evaluating: f64,
-    pub starting: f64,
-    pub restarting: f64,
-    pub redone: f64,
+    training: f64,
+    data: f64,
+    saving: f64,
+    evaluating: f64,
+    starting: f64,
+    restarting: f64,
+    redone: f64,
     /// Between two jobs: in a queue, or for a person.
-    pub waiting: f64,
+    waiting: f64,
 }
 
 impl Ledger {
     /// Also returns the number of steps that were lost and taken again. They count at their attempt's mean pace.
-    pub fn of(attempts: &[&Attempt]) -> (Ledger, u64) {
-        let (mut ledger, mut redone_steps) = (Ledger::default(), 0);
+    pub(crate) fn of(attempts: &[&Attempt]) -> (Ledger, u64) {
+        let (mut ledger, mut steps_lost) = (Ledger::default(), 0);
         let (mut resumed_from, mut next_began) = (u64::MAX, None);
         for (index, attempt) in attempts.iter().enumerate().rev() {
             let timing = attempt.timing;
@@ -45,13 +45,13 @@ impl Ledger {
             *afterwards += (attempt.heartbeat - stepped_until).max(0.0);
             ledger.waiting += next_began.map_or(0.0, |next: f64| (next - attempt.heartbeat).max(0.0));
 
-            (redone_steps, next_began) = (redone_steps + lost, Some(timing.began));
+            (steps_lost, next_began) = (steps_lost + lost, Some(timing.began));
             resumed_from = resumed_from.min(attempt.resumed_from.unwrap_or(u64::MAX));
         }
-        (ledger, redone_steps)
+        (ledger, steps_lost)
     }
 
-    pub fn entries(&self) -> [(&'static str, f64); 8] {
+    pub(crate) fn entries(&self) -> [(&'static str, f64); 8] {
         [
             ("training", self.training),
             ("data", self.data),
@@ -64,7 +64,12 @@ impl Ledger {
         ]
     }
 
-    pub fn total(&self) -> f64 {
+    /// The share of the time since the first step that went into steps that count.
+    pub fn goodput(&self) -> f64 {
+        (self.training + self.data) / (self.total() - self.starting)
+    }
+
+    pub(crate) fn total(&self) -> f64 {
         self.entries().iter().map(|(_, seconds)| seconds).sum()
     }
 }
@@ -106,8 +111,8 @@ mod tests {
         // The third falls back behind the second's start, and only after a wait.
         let attempts =
             [attempt(0.0, 0, 30, "failed"), attempt(37.0, 20, 25, "running"), attempt(100.0, 10, 50, "finished")];
-        let (ledger, redone_steps) = Ledger::of(&attempts.each_ref());
-        assert_eq!(redone_steps, 25);
+        let (ledger, steps_lost) = Ledger::of(&attempts.each_ref());
+        assert_eq!(steps_lost, 25);
         for ((name, seconds), expected) in
             ledger.entries().into_iter().zip([45.0, 5.0, 2.0, 0.0, 5.0, 14.0, 25.0, 51.0])
         {

@@ -2,23 +2,34 @@
 
 pub use crate::attempt::Rendezvous;
 
+use std::time::{Duration, Instant};
+
 use lockstep_store::Store;
 
 use crate::attempt;
 use crate::attempt::{Attempt, State};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lease::in_use;
 
 pub(super) const FOLDER: &str = "rendezvous";
 
-/// What a supervisor finds when it looks for its job's leader.
-pub enum LeaderStatus {
-    /// No leader has shown up yet.
-    Nobody,
-    /// The leader waits there.
-    Leader(Rendezvous),
-    /// A job of this name has done all that it was asked to.
-    Done,
+/// A look that takes this long has met an outage, in which a live leader could not write either.
+const SLOW_LOOK: Duration = Duration::from_secs(2);
+
+/// What a supervisor finds when it looks for its job's leader: the run's newest attempt.
+pub struct Newest {
+    /// Its number, or 0 if there is none.
+    pub attempt: u64,
+    /// Its state. It is dead only if its process is seen to be gone, and finished if it has reached the job's last step.
+    pub state: State,
+    /// Where its leader waits. `None` unless it is of the job that was asked for.
+    pub leader: Option<Rendezvous>,
+    /// How many nodes its ranks, or those before them, ran on.
+    pub nodes: usize,
+    /// Whether it, or the one before it, has been written since the first look.
+    pub has_changed: bool,
+    /// For how long it has been seen as it is.
+    pub silent_for: Duration,
 }
 
 /// A run's store, used as the rendezvous of a job's supervisors.
@@ -26,28 +37,49 @@ pub enum LeaderStatus {
 pub struct RendezvousStore {
     store: Store,
     last_step: u64,
-    seen: Option<Attempt>,
+    seen: Option<(Option<Attempt>, Instant)>,
+    has_changed: bool,
 }
 
 impl RendezvousStore {
     /// For a job that is to train up to `last_step`.
     pub fn new(store: &Store, last_step: u64) -> RendezvousStore {
-        RendezvousStore { store: store.clone(), last_step, seen: None }
+        RendezvousStore { store: store.clone(), last_step, seen: None, has_changed: false }
     }
 
     /// Fails once it has seen that another job is writing the run.
-    pub fn look_for(&mut self, job: &str) -> Result<LeaderStatus> {
-        let Some(newest) = Attempt::read(&self.store, attempt::newest(&self.store)?)? else {
-            return Ok(LeaderStatus::Nobody);
+    pub fn look_for(&mut self, job: &str) -> Result<Newest> {
+        let began = Instant::now();
+        let attempt = attempt::newest(&self.store)?;
+        let found = Attempt::read(&self.store, attempt)?;
+        let (earlier, since) = self.seen.take().unwrap_or((found.clone(), began));
+        self.has_changed |= earlier != found;
+        let since = if earlier != found || began.elapsed() > SLOW_LOOK { Instant::now() } else { since };
+        self.seen = Some((found.clone(), since));
+
+        let (has_changed, silent_for) = (self.has_changed, since.elapsed());
+        // One that is damaged may be of a live job, which soon writes it again.
+        let state = if attempt == 0 { State::Stopped } else { State::Running };
+        let mut newest = Newest { attempt, state, leader: None, nodes: 0, has_changed, silent_for };
+        let Some(found) = found else { return Ok(newest) };
+        newest.leader = found.rendezvous.clone().filter(|rendezvous| rendezvous.job == job);
+        newest.nodes = found.nodes.len();
+        newest.state = match found.state {
+            State::Running if found.is_alive(&self.store.url("")) == Some(false) => State::Dead,
+            State::Finished | State::Stopped if found.step >= self.last_step => State::Finished,
+            State::Finished => State::Stopped,
+            state => state,
         };
-        let earlier = self.seen.replace(newest.clone());
-        let beats = earlier.is_some_and(|earlier| earlier.process == newest.process && earlier != newest);
-        match (newest.state, newest.rendezvous.filter(|rendezvous| rendezvous.job == job)) {
-            (State::Running, Some(rendezvous)) => Ok(LeaderStatus::Leader(rendezvous)),
-            (State::Running, None) if beats => Err(in_use(&self.store, &newest.process)),
-            (State::Finished | State::Stopped, Some(_)) if newest.step >= self.last_step => Ok(LeaderStatus::Done),
-            _ => Ok(LeaderStatus::Nobody),
+        let beats = earlier.is_some_and(|earlier| earlier.process == found.process && earlier != found);
+        if beats && newest.state == State::Running && newest.leader.is_none() {
+            return Err(in_use(&self.store, &found.process));
         }
+        Ok(newest)
+    }
+
+    /// The error for a job that finds the run in the hands of the process that it saw last.
+    pub fn in_use(&self) -> Option<Error> {
+        Some(in_use(&self.store, &self.seen.as_ref()?.0.as_ref()?.process))
     }
 
     /// Shows `public_key` while `knock` runs.

@@ -43,7 +43,8 @@ pub struct Status {
     pub(crate) checkpoint_step: Option<u64>,
     /// Every step of which there is a checkpoint.
     pub(crate) checkpoint_steps: BTreeSet<u64>,
-    pub(crate) weights_digest: Option<String>,
+    /// That of the newest checkpoint.
+    pub weights_digest: Option<String>,
     pub(crate) best_step: Option<u64>,
     /// The metric that makes it the best, its value, and its validation loss.
     pub(crate) best_by: Option<String>,
@@ -56,9 +57,14 @@ pub struct Status {
     pub(crate) tried_digests: BTreeMap<u64, String>,
     pub(crate) restarts: u64,
     pub(crate) restart_causes: Vec<Restart>,
-    pub(crate) redone_steps: u64,
-    pub(crate) seconds: Ledger,
+    /// The steps that were taken again.
+    pub(crate) steps_lost: u64,
+    /// Where the wall time went.
+    pub seconds: Ledger,
     pub(crate) ranks: Option<usize>,
+    pub(crate) nodes: Option<usize>,
+    /// Each set of nodes that it has run on, oldest first.
+    pub(crate) node_history: Vec<Membership>,
     /// What computed the newest checkpoint, or will compute the first.
     pub(crate) kernels: Option<Kernels>,
     /// What --accept-changes has let through, oldest first.
@@ -73,11 +79,22 @@ pub struct Status {
 pub struct Restart {
     /// The last step that was recorded before it.
     pub step: u64,
-    /// The checkpoint's step, or `None` if the ranks never began.
+    /// The step of the checkpoint or snapshot, or `None` if the ranks never began.
     pub(crate) resumed_from: Option<u64>,
+    pub(crate) from_snapshot: bool,
     /// The time of the last sign of life before it.
     pub(crate) time: String,
     pub(crate) cause: String,
+}
+
+/// The nodes that a run was on, from a step until the next change.
+#[derive(Serialize)]
+pub(crate) struct Membership {
+    pub(crate) after_step: u64,
+    time: String,
+    pub(crate) nodes: usize,
+    ranks: usize,
+    names: Vec<String>,
 }
 
 impl Run {
@@ -98,7 +115,8 @@ impl Run {
         let step = last.map(|attempt| attempt.step).max(checkpoint_step).unwrap_or(0);
         let goes_on_from = if state == State::Running { step } else { checkpoint_step.unwrap_or(0) };
         let pace = attempts.iter().rev().find_map(|attempt| attempt.seconds_a_step());
-        let (seconds, redone_steps) = Ledger::of(&attempts);
+        let (seconds, steps_lost) = Ledger::of(&attempts);
+        let node_history = Membership::over(&attempts);
         let kernels = checkpoint_step.map(|step| self.kernels_at(step)).transpose()?;
         let skipped_then = checkpoint.as_ref().map(|checkpoint| checkpoint.progress.skipped_steps());
         let score = best.as_ref().and_then(|best| best.progress.score.clone());
@@ -129,9 +147,11 @@ impl Run {
             success,
             restarts: all.len().saturating_sub(1) as u64,
             restart_causes: attempts.windows(2).map(|pair| Restart::between(pair[0], pair[1])).collect(),
-            redone_steps,
+            steps_lost,
             seconds,
             ranks: last.map(|attempt| attempt.ranks),
+            nodes: node_history.last().map(|last| last.nodes),
+            node_history,
             kernels: kernels.or_else(|| self.description.kernels.clone()),
             changes: self.description.changes.iter().map(|change| Change { before: None, ..change.clone() }).collect(),
             data: DatasetIdentity::listed(&self.description.datasets()),
@@ -150,10 +170,32 @@ impl Run {
 
 impl Restart {
     fn between(ended: &Attempt, next: &Attempt) -> Restart {
-        let time = UNIX_EPOCH + Duration::from_secs(u64::from(ended.heartbeat as u32));
-        let time = humantime::format_rfc3339_seconds(time).to_string();
-        Restart { step: ended.step, resumed_from: next.resumed_from, time, cause: ended.why_it_ended() }
+        let Attempt { resumed_from, from_snapshot, .. } = *next;
+        Restart {
+            step: ended.step,
+            resumed_from,
+            from_snapshot,
+            time: utc(ended.heartbeat),
+            cause: ended.why_it_ended(),
+        }
     }
+}
+
+impl Membership {
+    fn over(attempts: &[&Attempt]) -> Vec<Membership> {
+        let of = |attempt: &&Attempt| {
+            let Attempt { ranks, ref nodes, timing, .. } = **attempt;
+            let after_step = attempt.resumed_from.filter(|_| !nodes.is_empty())?;
+            Some(Membership { after_step, time: utc(timing.began), nodes: nodes.len(), ranks, names: nodes.clone() })
+        };
+        let mut history: Vec<_> = attempts.iter().filter_map(of).collect();
+        history.dedup_by(|later, earlier| (&later.names, later.ranks) == (&earlier.names, earlier.ranks));
+        history
+    }
+}
+
+fn utc(seconds: f64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(u64::from(seconds as u32))).to_string()
 }
 
 impl Status {
@@ -169,8 +211,6 @@ impl Status {
         let origin = |Origin { run, step, changes, .. }: &Origin| {
             format!("{run}@{step}{}", changes.iter().map(|change| format!("; {change}")).collect::<String>())
         };
-        let redone =
-            if self.redone_steps > 0 { format!(", {} steps redone", self.redone_steps) } else { String::new() };
         let change = |Change { after_step, what, .. }: &Change| format!("after step {after_step}, {}", what.join(", "));
         let changes: Vec<_> = self.changes.iter().map(change).collect();
         let best_by = self.best_by.as_deref().unwrap_or("eval/loss");
@@ -196,14 +236,26 @@ impl Status {
         facts.extend(comparisons.iter().take(COMPARISONS_SHOWN).map(|own| ("success", Some(own.to_string()))));
         facts.extend([
             ("ranks", self.ranks.map(|ranks| ranks.to_string())),
+            ("nodes", self.nodes_in_words()),
             ("kernels", self.kernels.as_ref().map(Kernels::to_string)),
             ("data", Some(self.data.clone())),
             ("from", self.origin.as_ref().map(origin)),
             ("init", self.init.as_ref().map(Transfer::to_string)),
             ("changes", (!changes.is_empty()).then(|| changes.join("; "))),
-            ("restarts", Some(format!("{}{redone}", self.restarts))),
+            ("steps lost", (self.restarts > 0).then(|| self.steps_lost.to_string())),
+            ("restarts", Some(self.restarts.to_string())),
         ]);
         facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+
+    /// The number of nodes, and the last changes of it. `None` for a run that has always had one.
+    fn nodes_in_words(&self) -> Option<String> {
+        let mut changes = Vec::from_iter(&self.node_history);
+        changes.dedup_by_key(|change| change.nodes);
+        let now = self.nodes.filter(|_| changes.iter().any(|change| change.nodes > 1))?;
+        let shown = changes.iter().skip(changes.len().saturating_sub(RESTARTS_SHOWN));
+        let shown = Vec::from_iter(shown.map(|change| format!("{} from step {}", change.nodes, change.after_step + 1)));
+        Some(if changes.len() > 1 { format!("{now} ({})", shown.join(", ")) } else { now.to_string() })
     }
 }
 

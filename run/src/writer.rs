@@ -6,16 +6,45 @@ use lockstep_dataset::Units;
 use lockstep_store::Store;
 
 use crate::append::AppendFile;
-use crate::attempt::State;
+use crate::attempt::{self, Attempt, State};
 use crate::checkpoint::{Checkpoint, CheckpointKind, MANIFEST};
 use crate::error::{Error, Result};
 use crate::files::is_ours;
-use crate::journal::Journal;
+use crate::journal::{self, Journal};
 use crate::lease::{HEARTBEAT, Lease, gone};
 use crate::resume::{check_nothing_is_lost, for_ranks, readable_checkpoints};
 use crate::retention::{Retention, delete_beaten};
 use crate::tensorboard::EventWriter;
-use crate::{Metrics, Run, description, format, logs, number, rendezvous};
+use crate::{Metrics, Run, description, format, logs, rendezvous, step_of};
+
+/// The heartbeat of a leader that has just lost a node, which may be watching for signs of its life.
+pub const HURRIED_HEARTBEAT: Duration = Duration::from_secs(1);
+const HURRY: Duration = Duration::from_secs(10);
+
+/// What an attempt finds in the store before its ranks start.
+pub struct Opening {
+    /// The attempt's number.
+    pub attempt: u64,
+    /// The checkpoints that its ranks may resume from, newest first.
+    pub checkpoints: Vec<Checkpoint>,
+    /// The last step whose metrics are stored.
+    pub recorded: u64,
+}
+
+/// How an attempt's ranks have begun.
+pub struct Started {
+    /// The step after which they go on.
+    pub step: u64,
+    /// How many steps were skipped up to it.
+    pub skipped: u64,
+    /// How many ranks there are.
+    pub ranks: usize,
+    /// The nodes that they run on.
+    pub nodes: Vec<String>,
+    /// If they began from a snapshot: the attempt that took it, and the last metrics up to it, which that may have
+    /// left unstored.
+    pub snapshot: Option<(u64, Vec<Metrics>)>,
+}
 
 /// The only writer of a run's metrics, log and manifests.
 pub struct Writer {
@@ -28,6 +57,8 @@ pub struct Writer {
     board: Option<EventWriter>,
     log: AppendFile,
     last_beat: Instant,
+    hurries_until: Instant,
+    stored_step: u64,
     retention: Retention,
     /// The step after which this job changes the run's recipe.
     changes_after: Option<u64>,
@@ -49,6 +80,8 @@ impl Writer {
             journal: None,
             board: None,
             last_beat: Instant::now(),
+            hurries_until: Instant::now(),
+            stored_step: 0,
             retention: Retention::default(),
             changes_after: has_changed.then_some(step),
             unsound_from: None,
@@ -80,42 +113,82 @@ impl Writer {
         Ok(())
     }
 
-    /// The ranks are about to take the step after `step`.
-    pub fn started(&mut self, step: u64, skipped: u64, ranks: usize) -> Result<()> {
+    /// What this attempt finds in the store, given the checkpoints that it may resume from.
+    pub fn opening(&self, checkpoints: Vec<Checkpoint>) -> Result<Opening> {
+        Ok(Opening { attempt: self.lease.number, checkpoints, recorded: journal::last_step(&self.store)? })
+    }
+
+    /// The last step whose metrics this attempt has stored, or 0.
+    pub fn stored_step(&self) -> u64 {
+        self.stored_step
+    }
+
+    /// The ranks are about to take their first step.
+    pub fn started(&mut self, Started { step, skipped, ranks, nodes, snapshot }: Started) -> Result<()> {
         let attempt = &mut self.lease.attempt;
         let number = self.lease.number;
         attempt.step = step;
         attempt.resumed_from = Some(step);
+        attempt.from_snapshot = snapshot.is_some();
         attempt.skipped = skipped;
         attempt.ranks = ranks;
-        self.journal = Some(Journal::new(number, step + 1));
-        self.board = self.run.description.config.logging.tensorboard.then(|| EventWriter::new(number, step + 1));
+        attempt.nodes = nodes;
+        let (taken_by, rows) = snapshot.unwrap_or_default();
+        let first = rows.first().map_or(step + 1, step_of);
+        self.journal = Some(Journal::new(number, first));
+        self.board = self.run.description.config.logging.tensorboard.then(|| EventWriter::new(number, first));
+        rows.iter().for_each(|row| self.append(step_of(row), row.clone()));
         self.beat()?;
+        self.complete(taken_by, &rows)?;
         // The ranks have passed these over, so they must not count as the newest, or among those kept.
         self.withdraw(CheckpointKind::Recent, step + 1, "damaged")
     }
 
+    /// Adds to an earlier attempt's record the steps that it took after its last heartbeat.
+    fn complete(&self, number: u64, rows: &[Metrics]) -> Result<()> {
+        let Some(last) = rows.last().map(step_of) else { return Ok(()) };
+        let Some(mut earlier) = Attempt::read(&self.store, number)?.filter(|earlier| earlier.step < last) else {
+            return Ok(());
+        };
+        let known = earlier.step;
+        rows.iter().filter(|row| step_of(row) > known).for_each(|row| earlier.add_step(step_of(row), row));
+        earlier.heartbeat = earlier.heartbeat.max(earlier.timing.last_step_at.unwrap_or_default());
+        Ok(self.store.put(&attempt::key(number), format::encode(&earlier))?)
+    }
+
     /// Takes a step's metrics, which the next heartbeat writes.
     pub fn stepped(&mut self, step: u64, metrics: Metrics) {
-        let attempt = &mut self.lease.attempt;
-        attempt.step = step;
-        attempt.loss = number(&metrics, "train/loss");
-        attempt.skipped += u64::from(number(&metrics, "train/skipped") == Some(1.0));
-        attempt.timing.add_step(&metrics);
+        self.lease.attempt.add_step(step, &metrics);
+        self.append(step, metrics);
+    }
+
+    fn append(&mut self, step: u64, metrics: Metrics) {
         self.board.iter_mut().for_each(|board| board.append(step, &metrics));
         if let Some(journal) = &mut self.journal {
             journal.append(metrics);
         }
     }
 
-    /// Records how the ranks ended, and returns the checkpoints that the next ones may resume from.
-    pub fn restart(&mut self, state: State, cause: String) -> Result<Vec<Checkpoint>> {
+    /// Records how the ranks ended, and begins the next attempt.
+    pub fn restart(&mut self, state: State, cause: String) -> Result<Opening> {
         self.flush()?;
         self.lease.pass_on(state, cause)?;
         (self.journal, self.board, self.log) = (None, None, logs::of_attempt(self.lease.number));
         self.retention = Retention::default();
+        self.stored_step = 0;
         check_nothing_is_lost(&self.store)?;
-        readable_checkpoints(&self.store, self.run.description.id.as_ref()).map(for_ranks)
+        self.opening(for_ranks(readable_checkpoints(&self.store, self.run.description.id.as_ref())?))
+    }
+
+    /// Beats faster for a while, so that a node that has lost this one can soon tell that it lives.
+    pub fn hurry(&mut self) {
+        self.hurries_until = Instant::now() + HURRY;
+    }
+
+    /// Tells the job's other supervisors whether they may take the run over.
+    pub fn set_yields(&mut self, yields: bool) -> Result<()> {
+        self.lease.attempt.rendezvous.iter_mut().for_each(|rendezvous| rendezvous.yields = yields);
+        self.beat()
     }
 
     /// Adds a line to the run's log.
@@ -125,10 +198,11 @@ impl Writer {
 
     /// Keeps the lease alive, and returns how soon it must be called again.
     pub fn tend(&mut self) -> Result<Duration> {
-        if self.last_beat.elapsed() >= HEARTBEAT {
+        let pause = if Instant::now() < self.hurries_until { HURRIED_HEARTBEAT } else { HEARTBEAT };
+        if self.last_beat.elapsed() >= pause {
             self.beat()?;
         }
-        Ok(HEARTBEAT.saturating_sub(self.last_beat.elapsed()))
+        Ok(pause.saturating_sub(self.last_beat.elapsed()))
     }
 
     /// Records how the job ended, which frees the run for the next.
@@ -142,7 +216,7 @@ impl Writer {
         is_refused
             .then(|| self.lease.check().err())
             .flatten()
-            .filter(|cause| matches!(cause, Error::Stuck(_)))
+            .filter(|cause| matches!(cause, Error::Stuck(_) | Error::Deposed))
             .unwrap_or(error)
     }
 
@@ -177,7 +251,10 @@ impl Writer {
         if self.is_described && self.store.get(description::KEY)?.is_none() {
             return Err(gone(&self.store));
         }
-        self.journal.iter_mut().try_for_each(|journal| journal.flush(&self.store))?;
+        if let Some(journal) = &mut self.journal {
+            journal.flush(&self.store)?;
+            self.stored_step = self.lease.attempt.step;
+        }
         if let Some(Err(error)) = self.board.as_mut().map(|board| board.flush(&self.store)) {
             tracing::warn!("TensorBoard's files end here, and training goes on: {error}");
             self.board = None;

@@ -47,7 +47,7 @@ fn status_and_logs_tell_each_restart_with_its_cause() {
     assert!(in_order(&text, &causes) && in_order(&text, &["time left", "best", "wall time", "redone"]), "{text}");
     let lost = |restart: &Value| restart["step"].as_u64().unwrap() - restart["resumed_from"].as_u64().unwrap();
     let lost: Vec<u64> = status["restart_causes"].as_array().unwrap().iter().map(lost).collect();
-    assert!(lost.len() == 4 && lost[1] >= 2 && status["redone_steps"] == lost.iter().sum::<u64>(), "{status}");
+    assert!(lost.len() == 4 && lost[1] >= 2 && status["steps_lost"] == lost.iter().sum::<u64>(), "{status}");
 
     let seconds: Vec<f64> = status["seconds"].as_object().unwrap().values().map(|x| x.as_f64().unwrap()).collect();
     let attempt =

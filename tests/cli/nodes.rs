@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::lab::{ENDLESS, Lab, Running, in_order, is_alive, train, wait_until};
 
-fn node(lab: &Lab, index: usize, count: usize, flags: &str, more: &[(&str, &str)]) -> Running {
+pub fn node(lab: &Lab, index: usize, count: usize, flags: &str, more: &[(&str, &str)]) -> Running {
     let (index, count) = (index.to_string(), count.to_string());
     let variables = [("RANK", &*index), ("WORLD_SIZE", &*count), ("MASTER_ADDR", "127.0.0.1")];
     lab.start_with(&train("run", flags), &[&variables, more].concat())
@@ -48,7 +48,7 @@ fn a_signal_to_one_node_stops_all_at_one_saved_step() {
 #[test]
 fn killed_supervisors_rejoin_whatever_order_they_return_in() {
     let lab = Lab::new();
-    let flags = format!("{ENDLESS} --ranks 2");
+    let flags = format!("{ENDLESS} --ranks 2 --set recovery.replace_seconds=600");
     let start = |index| node(&lab, index, 3, &flags, &[]);
     let [mut leader, second, third] = [0, 1, 2].map(start);
     leader.wait_for("saved step");
@@ -81,7 +81,7 @@ fn a_node_that_never_comes_ends_the_job_on_all_the_others() {
 fn strangers_and_garbage_at_the_port_change_nothing() {
     let lab = Lab::new();
     let secret = [("LOCKSTEP_SECRET", "open-sesame")];
-    let leader = node(&lab, 0, 2, "", &secret);
+    let leader = node(&lab, 0, 2, "--set recovery.min_nodes=2", &secret);
     let address = ("127.0.0.1", port(&lab));
     let greeting_with_unknown_key = [&b"lockstep-join-1\n"[..], &[7; 200]].concat();
     let garbage = [&b""[..], b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &[0xff; 50_000], &greeting_with_unknown_key];

@@ -31,6 +31,7 @@ fn a_killed_or_frozen_rank_is_named_and_all_restart() {
 fn a_lasting_fault_uses_up_the_budget_and_the_first_cause_is_told() {
     let lab = Lab::new();
     let flags = format!("{ENDLESS} --ranks 3 --set checkpoint.every=0 --set recovery.max_restarts=2");
+    let flags = format!("{flags} --set recovery.snapshots=false");
     let (mut job, mut everyone) = (lab.start(&train("run", &flags)), Vec::new());
     for (restarts, victim) in [2, 0, 1].into_iter().enumerate() {
         job.wait_for_all(&[&["restarting"; 2][..restarts], &["samples/s"]].concat());

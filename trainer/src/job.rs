@@ -3,9 +3,9 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::OnceLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use lockstep_run::checkpoint::{Checkpoint, RankFiles};
+use lockstep_run::checkpoint::{Checkpoint, RankFiles, sha256};
 use lockstep_run::config::Config;
 use lockstep_run::data::DatasetIdentity;
 use lockstep_run::kernels::Kernels;
@@ -13,6 +13,7 @@ use lockstep_run::{Error, Metrics, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::Hardware;
+use crate::snapshot::{CacheAddress, Copied, Snapshot};
 
 /// What a job's ranks are to do. The supervisor has checked it, and it is the same for every rank.
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,8 +38,18 @@ pub struct Job {
     pub last_step: u64,
     pub(crate) data: Vec<DatasetIdentity>,
     pub(crate) run: String,
+    /// The number of the attempt that these ranks are.
+    pub attempt: u64,
     /// The checkpoints to resume from, newest first.
     pub checkpoints: Vec<Checkpoint>,
+    /// The snapshot to resume from, which is no older than they are.
+    pub snapshot: Option<Snapshot>,
+    /// For how long the job has made no checkpoint.
+    pub unsaved_for: Duration,
+    /// The size of the weights and the optimizer's state, which a snapshot holds.
+    pub state_bytes: usize,
+    /// An estimate of the host's memory that a rank needs apart from snapshots.
+    pub working_bytes: usize,
     /// Whether the run keeps the weights that it begins with, which are otherwise drawn from its seed.
     pub(crate) has_first_weights: bool,
     /// The step at which it began with weights that had been trained elsewhere.
@@ -63,6 +74,8 @@ pub struct RankInfo {
     pub node: String,
     /// The address at which the other ranks reach it.
     pub address: IpAddr,
+    /// Where its shares of snapshots go. There are none in a job that takes no snapshots.
+    pub caches: Vec<CacheAddress>,
 }
 
 impl RankInfo {
@@ -76,6 +89,27 @@ impl Job {
     /// The number of ranks on all machines.
     pub fn ranks(&self) -> usize {
         self.nodes.iter().sum()
+    }
+
+    /// The step of the newest checkpoint, or 0.
+    pub fn stored_step(&self) -> u64 {
+        self.checkpoints.first().map_or(0, Checkpoint::step)
+    }
+
+    /// A hash of the run and of all that its weights are a function of.
+    pub fn recipe(&self) -> String {
+        sha256(serde_json::json!((&self.run_id, self.config.shaping_weights(), &self.data)).to_string().as_bytes())
+    }
+
+    /// The most of the host's memory that snapshots take for each rank, if each share goes to this many caches.
+    pub fn snapshot_bytes(&self, caches: usize, on_gpu: bool) -> usize {
+        // The rank has its files, and beside a GPU pinned memory too. A cache has one share while the next arrives.
+        (1 + usize::from(on_gpu) + 2 * caches) * self.state_bytes / self.ranks()
+    }
+
+    /// How long a rank waits for a cache: until the leader has surely noticed that its node is lost.
+    pub(crate) fn cache_patience(&self) -> Duration {
+        Duration::from_secs(2 * self.config.recovery.silence_seconds)
     }
 }
 
@@ -112,6 +146,10 @@ pub enum Event {
     },
     /// From every rank, once its files of a checkpoint are in the store.
     Saved(Box<RankFiles>),
+    /// From rank 0: the ranks are beginning the snapshot that was asked for.
+    Snapshotting,
+    /// From every rank, once it has sent its share of a snapshot.
+    Copied(Copied),
     /// From rank 0: a monitoring video is stored.
     VideoSaved {
         /// Where the video is.
@@ -189,6 +227,9 @@ pub trait Supervisor: Send + Sync {
     /// Whether the job should save and stop after this step.
     fn wants_to_stop(&self) -> bool;
 
+    /// Whether a snapshot should follow this step. That holds until [`Event::Snapshotting`].
+    fn wants_snapshot(&self) -> bool;
+
     /// Waits until every rank has called this, and returns what each gave.
     fn barrier(&self, mine: String) -> Result<Vec<String>>;
 }
@@ -214,6 +255,10 @@ impl Supervisor for Unsupervised {
     fn progressed(&self) {}
 
     fn wants_to_stop(&self) -> bool {
+        false
+    }
+
+    fn wants_snapshot(&self) -> bool {
         false
     }
 

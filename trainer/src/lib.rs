@@ -33,6 +33,7 @@ pub mod process_group;
 pub mod replay;
 pub mod replica;
 pub mod scoring;
+pub mod snapshot;
 mod speed;
 mod stepper;
 pub mod train;

@@ -137,6 +137,7 @@ impl Stepper {
         let wish = || match save_at {
             _ if supervisor.wants_to_stop() => Wish::Stop,
             Some(time) if time <= Instant::now() => Wish::Save,
+            _ if supervisor.wants_snapshot() => Wish::Snapshot,
             _ => Wish::GoOn,
         };
         let computed = || begin(Activity::Waiting);

@@ -15,8 +15,9 @@ use lockstep_store::Store;
 
 use crate::agreement::agree_on_kernels;
 use crate::blame;
-use crate::checkpoint::load::{resume, set_first_weights};
+use crate::checkpoint::load::{resume, resume_from_snapshot, set_first_weights};
 use crate::checkpoint::save::Saver;
+use crate::checkpoint::schedule::Schedule;
 use crate::evaluation::Evaluation;
 use crate::job::{Activity, Event, Job, RankInfo, Supervisor};
 use crate::join::{join, preflight};
@@ -24,6 +25,7 @@ use crate::module::{TrainModule, compute_type};
 use crate::prefetcher::Prefetcher;
 use crate::process_group::ProcessGroup;
 use crate::replica::{Totals, Wish};
+use crate::snapshot::Snapshotter;
 use crate::stepper::{Step, Stepper};
 
 /// A schedule that ends with this many skips in a row has not finished.
@@ -35,6 +37,7 @@ const SKIPS_AT_END: u64 = 10;
 struct Connected {
     group: Option<ProcessGroup>,
     stepper: Option<Stepper>,
+    snapshotter: Option<Snapshotter>,
 }
 
 /// Runs one rank. Returns true once the last step is saved, or an earlier one if the supervisor wants to stop.
@@ -65,21 +68,34 @@ fn try_to_train(
         preflight(job, rank_info, &group)?.into_iter().for_each(|line| supervisor.report(Event::Measured(line)));
     }
     let stepper = connected.stepper.insert(Stepper::new(&module, &rank_info.hardware, rank_info.local_rank, group)?);
-    let mut progress = resume(&store, &job.checkpoints, &mut stepper.replica, &*supervisor)?.unwrap_or_default();
-    if job.checkpoints.is_empty() {
+    let resumed = match resume_from_snapshot(job, &mut stepper.replica, &*supervisor)? {
+        None => resume(&store, &job.checkpoints, &mut stepper.replica, &*supervisor)?,
+        in_memory => in_memory,
+    };
+    if resumed.is_none() {
         set_first_weights(&store, job.has_first_weights, config.seed, &mut stepper.replica, &*supervisor)?;
+    }
+    let mut progress = resumed.unwrap_or_default();
+    if !rank_info.caches.is_empty() {
+        connected.snapshotter = Some(Snapshotter::new(job, rank_info, &stepper.replica, &supervisor)?);
     }
 
     let steps = progress.step + 1..job.last_step + 1;
     let mine = share(config.batch.micro_batches(), job.ranks(), rank);
     let slots = mine.start * config.batch.micro..mine.end * config.batch.micro;
     let prefetcher = Prefetcher::start(mixture.clone(), module.clone(), steps.clone(), slots.clone())?;
-    let claim = Claim::new(&store, job.run_id.clone());
+    let claim = Claim::new(&store, job.run_id.clone(), job.attempt);
     let mut saver = Saver::new(&claim, &supervisor);
-    let mut save_seconds = None;
+    let mut schedule = Schedule::new(job, progress.step, rank);
+    let (mut save_seconds, mut snapshot_seconds) = (None, None);
     let mut evaluation = Evaluation::new(job, &module, &mixture, &stepper.replica, &claim, &supervisor)?;
     if rank == 0 {
         supervisor.report(Event::Started { step: progress.step, skipped: progress.skipped_steps() });
+    }
+    let mut kinds = Vec::new();
+    // Such ranks are started only to bring a snapshot into the store.
+    if steps.is_empty() && progress.step > job.stored_step() {
+        kinds.push(CheckpointKind::Recent);
     }
     // The weights that it begins with compete too. A kill may have come between their checkpoint and its best copy.
     if let Some(evaluation) = &mut evaluation {
@@ -87,16 +103,16 @@ fn try_to_train(
             evaluation.run(&mut progress, &stepper.replica, None)?;
         }
         if evaluation.improves(&progress) {
-            saver.save(&stepper.replica, &progress, vec![CheckpointKind::Best]);
+            kinds.push(CheckpointKind::Best);
+            schedule.irreplaceable = Some(progress.step);
         }
     }
+    if !kinds.is_empty() {
+        saver.save(&stepper.replica, &progress, kinds);
+    }
 
-    let mut has_checkpoint = !job.checkpoints.is_empty();
-    // Whether a checkpoint that was due has been put off, because the store is away.
-    let mut is_owed = false;
-    let mut saved = Instant::now();
     for step in steps {
-        stepper.save_at = config.checkpoint.interval().map(|interval| saved + interval);
+        stepper.save_at = schedule.save_at();
         let (done, samples) = stepper.advance(&mut progress, &prefetcher, &*supervisor)?;
         let stepped = Instant::now();
         let (replica, totals) = (&stepper.replica, &done.totals);
@@ -113,8 +129,12 @@ fn try_to_train(
         }
         if rank == 0 {
             let eval_seconds = (evaluation.is_some() || !done.updated).then(|| stepped.elapsed().as_secs_f64());
-            let times =
-                [("eval_seconds", eval_seconds), ("save_seconds", save_seconds.take()), ("timestamp", Some(now()))];
+            let times = [
+                ("eval_seconds", eval_seconds),
+                ("save_seconds", save_seconds.take()),
+                ("snapshot_seconds", snapshot_seconds.take()),
+                ("timestamp", Some(now())),
+            ];
             metrics.extend(times.into_iter().filter_map(|(key, time)| Some((format!("perf/{key}"), time?.into()))));
             supervisor.report(Event::Stepped { step, metrics });
         }
@@ -127,42 +147,31 @@ fn try_to_train(
             supervisor.barrier(String::new())?;
             return Err(error);
         }
-        let is_sound = progress.unsound_from().is_none();
         let is_best = evaluation.is_some_and(|evaluation| evaluation.improves(&progress));
-        // Copies of weights that have not moved would push the older, healthy checkpoints out.
-        let every = config.checkpoint.every;
-        let is_time = is_owed || step.is_multiple_of(every) || totals.wish == Wish::Save;
-        let is_due = is_time && progress.skips_in_a_row < every && is_sound;
         let began = Instant::now();
-        let is_needed = totals.wish == Wish::Stop || step == job.last_step;
-        if is_due {
-            let can_wait = !is_needed && !is_best && !config.checkpoint.keeps_for_good(step);
-            let was_owed = std::mem::replace(&mut is_owed, can_wait && saver.is_held_up()?);
-            if is_owed && !was_owed && rank == 0 {
-                tracing::warn!("the store is away, so step {step} is not saved; training goes on until it is back");
-            }
-        }
-        // A best checkpoint without any other shows that the run has lost some.
-        let is_saved = is_needed || (is_due && !is_owed) || (is_best && !has_checkpoint);
-        if is_saved {
-            (has_checkpoint, saved) = (true, began);
-        }
-        let mut kinds = if is_saved { vec![CheckpointKind::Recent] } else { Vec::new() };
-        if is_best {
-            kinds.push(CheckpointKind::Best);
-        }
+        let kinds = schedule.kinds(&progress, totals.wish, is_best, &saver)?;
         if !kinds.is_empty() {
             saver.save(replica, &progress, kinds);
             save_seconds = Some(began.elapsed().as_secs_f64());
         }
-        if totals.wish == Wish::Stop {
-            break;
+        match (totals.wish, &mut connected.snapshotter) {
+            (Wish::Stop, _) => break,
+            (Wish::Snapshot, Some(snapshotter)) if step < job.last_step => {
+                let began = Instant::now();
+                if rank == 0 {
+                    supervisor.report(Event::Snapshotting);
+                }
+                snapshotter.take(replica, &progress, schedule.irreplaceable);
+                snapshot_seconds = Some(began.elapsed().as_secs_f64());
+            }
+            _ => {}
         }
     }
     // The ranks close their groups together. One that did so earlier could take along values that are still on their
     // way, and NCCL may wait for the others.
     stepper.replica.group.drain()?;
     saver.finish();
+    connected.snapshotter.iter_mut().for_each(Snapshotter::finish);
     supervisor.begin(Activity::Waiting);
     supervisor.barrier(String::new())?;
     supervisor.begin(Activity::Saving);

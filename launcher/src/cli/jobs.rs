@@ -2,10 +2,12 @@
 
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Args, Subcommand, ValueEnum};
-use lockstep_run::Result;
+use lockstep_run::config::Config;
 use lockstep_run::data::Data;
+use lockstep_run::{Result, require};
 use lockstep_trainer::config_source::ConfigSource;
 use lockstep_trainer::plan::Request;
 use lockstep_trainer::plan::branch::{BranchPoint, stored_recipe};
@@ -142,17 +144,64 @@ impl Train {
 
 #[derive(Args, Clone, Copy)]
 pub struct Size {
-    /// Machines of a cluster [default: 4]
-    #[arg(long, value_name = "N")]
-    pub nodes: Option<NonZeroU16>,
+    /// Machines of a cluster, or the fewest and the most that the job takes [default: 4]
+    #[arg(long, value_name = "N|MIN:MAX")]
+    pub nodes: Option<Nodes>,
     /// 0 for a job on CPUs [default: 8]
     #[arg(long, value_name = "N")]
     pub gpus_per_node: Option<u16>,
 }
 
+/// The value of `--nodes`.
+#[derive(Clone, Copy)]
+pub struct Nodes {
+    /// `None` for a single number.
+    pub fewest: Option<usize>,
+    pub most: usize,
+}
+
+impl FromStr for Nodes {
+    type Err = String;
+
+    /// Slurm's own `MIN-MAX` means the same.
+    fn from_str(text: &str) -> std::result::Result<Nodes, String> {
+        let count = |text: &str| match text.trim().parse::<NonZeroU16>() {
+            Ok(count) => Ok(usize::from(count.get())),
+            Err(_) => Err("give a number of nodes from 1 to 65535, or MIN:MAX such as 2:4".to_owned()),
+        };
+        let Some((fewest, most)) = text.split_once([':', '-']) else {
+            return Ok(Nodes { fewest: None, most: count(text)? });
+        };
+        match (count(fewest)?, count(most)?) {
+            (fewest, most) if fewest <= most => Ok(Nodes { fewest: Some(fewest), most }),
+            (first, second) => Err(format!("the smaller number comes first, as in {second}:{first}")),
+        }
+    }
+}
+
 impl Size {
+    /// The most nodes.
     pub fn nodes(self) -> usize {
-        self.nodes.map_or(DEFAULT_NODES, |nodes| nodes.get().into())
+        self.nodes.map_or(DEFAULT_NODES, |nodes| nodes.most)
+    }
+
+    /// The MIN of `--nodes MIN:MAX`.
+    pub fn fewest_nodes(self) -> Option<usize> {
+        self.nodes?.fewest
+    }
+
+    /// The setting that `--nodes MIN:MAX` stands for.
+    pub fn settings(self) -> Vec<String> {
+        Vec::from_iter(self.fewest_nodes().map(|fewest| format!("recovery.min_nodes={fewest}")))
+    }
+
+    pub fn check_min_nodes(self, config: &Config) -> Result<()> {
+        let (fewest, most) = (config.recovery.min_nodes, self.nodes());
+        require!(
+            fewest <= most,
+            "`recovery.min_nodes` is {fewest}, but the job has {most}; lower it, or raise --nodes"
+        );
+        Ok(())
     }
 
     pub fn gpus_per_node(self) -> usize {
@@ -287,9 +336,15 @@ pub struct Drill {
     /// Where the drill makes its own folder, and deletes it afterwards [default: a temporary folder]
     #[arg(long, value_name = "URL")]
     pub run: Option<String>,
-    /// How many faults to cause. Each five are one of every kind
-    #[arg(long, value_name = "N", default_value = "5")]
-    pub faults: NonZeroUsize,
+    /// How many nodes to stand in for, each with --ranks [default: up to 4, which share those ranks]
+    #[arg(long, value_name = "N")]
+    pub nodes: Option<NonZeroU16>,
+    /// How many faults to cause. Every kind comes before any comes again [default: one of each]
+    #[arg(long, value_name = "N")]
+    pub faults: Option<NonZeroUsize>,
+    /// The time from one fault to the next [default: as soon as the job has recovered]
+    #[arg(long, value_name = "SECONDS")]
+    pub every: Option<u32>,
     /// Picks the faults' order, moments and ranks
     #[arg(long, value_name = "S", default_value_t = 0)]
     pub seed: u64,

@@ -1,18 +1,18 @@
 //! The faults of a drill: how each is caused, and how its cost is measured.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use lockstep_dataset::Random;
 use lockstep_store::Store;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 
-use super::trace::{TraceEvent, TracedJob};
+use super::cluster::{Cluster, is_running};
+use super::trace::TraceEvent;
 use crate::exit::INTERRUPTED;
 
-/// A rank that is still there after this long has outlived its supervisor.
-const ORPHANED: Duration = Duration::from_secs(30);
+/// A fault in a real job seldom comes before the first snapshot, but a large model's may be long in coming.
+const WAIT_FOR_SNAPSHOT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -21,6 +21,12 @@ pub enum Fault {
     SupervisorKilled,
     StopSignal,
     CheckpointTruncated,
+    DuringSnapshot,
+    TwoAtOnce,
+    NodeLost,
+    LeaderLost,
+    NodeReturns,
+    NetworkParted,
 }
 
 pub struct Cost {
@@ -29,89 +35,180 @@ pub struct Cost {
     /// Until the next step was done.
     pub recovered: Duration,
     pub steps_lost: u64,
-    /// The first checkpoint afterwards, and its digest.
-    pub saved: (u64, String),
+    /// The nodes that took that step, and its number.
+    pub nodes: usize,
+    pub step: u64,
 }
 
-/// A job that is started again whenever it ends, as a scheduler would.
-pub struct DrillJob<'a> {
-    pub job: TracedJob,
-    pub arguments: &'a [String],
-    pub log: &'a Path,
+/// Causes faults in a job whose nodes all take steps.
+pub struct Injector {
+    pub cluster: Cluster,
+    /// The run's.
     pub store: Store,
+    pub random: Random,
 }
 
 impl Fault {
-    pub const ALL: [Fault; 5] =
-        [Fault::RankKilled, Fault::RankFrozen, Fault::SupervisorKilled, Fault::StopSignal, Fault::CheckpointTruncated];
+    /// The kinds that a job can meet.
+    pub fn all(nodes: usize, takes_snapshots: bool) -> Vec<Fault> {
+        use Fault::*;
+        let mut kinds = vec![RankKilled, RankFrozen, SupervisorKilled, StopSignal, CheckpointTruncated, TwoAtOnce];
+        if takes_snapshots {
+            kinds.push(DuringSnapshot);
+        }
+        if nodes > 1 {
+            kinds.extend([NodeLost, LeaderLost, NodeReturns, NetworkParted]);
+        }
+        kinds
+    }
 }
 
-impl DrillJob<'_> {
-    pub fn next_checkpoint(&mut self) -> Result<(u64, String)> {
-        let saved = |event| if let TraceEvent::Saved(step, digest) = event { Some((step, digest)) } else { None };
-        Ok(self.job.until(saved)?.1)
-    }
+impl Injector {
+    pub fn inject(&mut self, fault: Fault) -> Result<Cost> {
+        self.prepare(fault)?;
+        let began = Instant::now();
+        let (what, detected) = self.cause(fault)?;
 
-    fn next_step(&mut self) -> Result<(Instant, u64)> {
-        self.job.until(|event| if let TraceEvent::Stepped(step) = event { Some(step) } else { None })
-    }
-
-    pub fn inject(&mut self, fault: Fault, random: &mut Random) -> Result<Cost> {
-        // Anywhere within the next two steps or so.
-        let ((earlier, _), (later, _)) = (self.next_step()?, self.next_step()?);
-        std::thread::sleep((later - earlier).mul_f32(2.0 * random.uniform()));
-        let rank = random.below(self.job.ranks.len() as u64) as usize;
-
-        let mut began = Instant::now();
-        let (what, detected) = match fault {
-            Fault::RankKilled | Fault::RankFrozen => {
-                let (signal, verb) =
-                    if fault == Fault::RankKilled { (Signal::KILL, "killed") } else { (Signal::STOP, "frozen") };
-                kill_process(self.job.ranks[rank], signal)?;
-                let (detected, ()) = self.job.until(|event| matches!(event, TraceEvent::Fault).then_some(()))?;
-                (format!("rank {rank} {verb}"), detected)
-            }
-            Fault::SupervisorKilled => ("supervisor killed".into(), self.end(Signal::KILL, None)?),
-            Fault::StopSignal => ("stop signal".into(), self.end(Signal::TERM, Some(INTERRUPTED))?),
-            Fault::CheckpointTruncated => {
-                self.end(Signal::TERM, Some(INTERRUPTED))?;
-                self.truncate_newest_checkpoint()?;
-                began = Instant::now();
-                ("checkpoint truncated".into(), began)
+        // A job that was stopped or is growing goes on for a step, and two faults may restart it twice.
+        let (mut detected, mut reached, mut resumed) = (detected, self.cluster.step, None);
+        let recovered = loop {
+            match self.cluster.until(Some)? {
+                (time, TraceEvent::Stepped(_)) if resumed.is_some() => break time,
+                (_, TraceEvent::Stepped(step)) => reached = step,
+                (time, TraceEvent::Fault | TraceEvent::Round(..)) => {
+                    (detected, resumed) = (detected.or(Some(time)), None)
+                }
+                (_, TraceEvent::Started(step)) => resumed = Some(step),
+                _ => {}
             }
         };
-        let reached = self.job.step;
-        if !matches!(fault, Fault::RankKilled | Fault::RankFrozen) {
-            self.job = TracedJob::start(self.arguments, self.log)?;
+        if fault == Fault::NetworkParted {
+            self.cluster.part(&[])?;
         }
-        let (loaded, resumed) =
-            self.job.until(|event| if let TraceEvent::Started(step) = event { Some(step) } else { None })?;
-        let detected = if fault == Fault::CheckpointTruncated { loaded } else { detected } - began;
-        let recovered = self.next_step()?.0 - began;
-        let saved = self.next_checkpoint()?;
-        Ok(Cost { what, detected, recovered, steps_lost: reached.saturating_sub(resumed), saved })
+        Ok(Cost {
+            what,
+            detected: detected.unwrap_or(recovered).saturating_duration_since(began),
+            recovered: recovered.saturating_duration_since(began),
+            steps_lost: reached.saturating_sub(resumed.unwrap_or(0)),
+            nodes: self.cluster.members.len(),
+            step: self.cluster.step,
+        })
     }
 
-    /// Returns when the last of the job's processes was gone.
-    pub fn end(&mut self, signal: Signal, code: Option<u8>) -> Result<Instant> {
-        self.job.signal(signal)?;
-        self.job.ends_with(code)?;
-        let since = Instant::now();
-        while self.job.ranks.iter().any(|&rank| is_running(rank)) {
-            ensure!(since.elapsed() < ORPHANED, "a rank has outlived its supervisor");
-            std::thread::sleep(Duration::from_millis(2));
+    /// Brings about what the fault needs, and waits for its moment.
+    fn prepare(&mut self, fault: Fault) -> Result<()> {
+        match fault {
+            Fault::NodeReturns => drop(self.inject(Fault::NodeLost)?),
+            // This leaves a checkpoint that is a few steps older than the one to be damaged.
+            Fault::CheckpointTruncated => {
+                self.stop()?;
+                self.cluster.restore()?;
+            }
+            _ => {}
         }
-        Ok(Instant::now())
+        self.cluster.catch_up()?;
+        let (since, is_during) = (Instant::now(), fault == Fault::DuringSnapshot);
+        let is_settled = || !is_during && since.elapsed() > WAIT_FOR_SNAPSHOT;
+        self.cluster.until(|event| (matches!(event, TraceEvent::Snapshotting) || is_settled()).then_some(()))?;
+        if is_during {
+            return Ok(());
+        }
+        // Anywhere within the next two steps or so.
+        let mut next_step = || self.cluster.until(|event| matches!(event, TraceEvent::Stepped(_)).then_some(()));
+        let ((earlier, ()), (later, ())) = (next_step()?, next_step()?);
+        std::thread::sleep((later - earlier).mul_f32(2.0 * self.random.uniform()));
+        if fault == Fault::CheckpointTruncated {
+            self.stop()?;
+        }
+        self.cluster.catch_up()
+    }
+
+    /// Returns what it has done, and when that was noticed, unless the job is yet to tell.
+    fn cause(&mut self, fault: Fault) -> Result<(String, Option<Instant>)> {
+        let (leader, size) = (self.cluster.leader, self.cluster.size);
+        let what = match fault {
+            Fault::RankKilled => format!("rank {} killed", self.signal_a_rank(Signal::KILL)?),
+            Fault::RankFrozen => format!("rank {} frozen", self.signal_a_rank(Signal::STOP)?),
+            Fault::SupervisorKilled => return Ok(("supervisor killed".into(), Some(self.replace_a_supervisor()?))),
+            Fault::StopSignal => {
+                let stopped = self.stop()?;
+                self.cluster.replace_lost()?;
+                return Ok(("stop signal".into(), Some(stopped)));
+            }
+            Fault::CheckpointTruncated => {
+                self.truncate_newest_checkpoint()?;
+                self.cluster.replace_lost()?;
+                "checkpoint truncated".into()
+            }
+            Fault::DuringSnapshot => self.kill_anything().map(|()| "kill during a snapshot".into())?,
+            Fault::TwoAtOnce => {
+                self.kill_anything()?;
+                // The second comes with the first, or while the job gets over it.
+                if self.below(2) == 0 {
+                    self.cluster.until(|event| matches!(event, TraceEvent::Spawned(..)).then_some(()))?;
+                }
+                self.kill_anything().map(|()| "two kills at once".into())?
+            }
+            Fault::NodeLost => {
+                let node = (leader + 1 + self.below(size - 1)) % size;
+                self.cluster.kill(node).map(|()| format!("node {node} lost"))?
+            }
+            Fault::LeaderLost => self.cluster.kill(leader).map(|()| "leader lost".into())?,
+            Fault::NodeReturns => self.cluster.replace_lost().map(|()| "node returns".into())?,
+            Fault::NetworkParted => {
+                // One side or the other always has half of the nodes.
+                let (first, count) = (self.below(size), 1 + self.below(size - 1));
+                self.cluster.part(&Vec::from_iter((first..first + count).map(|node| node % size)))?;
+                format!("network parted {count} to {}", size - count)
+            }
+        };
+        Ok((what, None))
+    }
+
+    fn below(&mut self, count: usize) -> usize {
+        self.random.below(count as u64) as usize
+    }
+
+    /// Returns its number. One that has ended already is left alone.
+    fn signal_a_rank(&mut self, signal: Signal) -> Result<usize> {
+        self.cluster.ranks.sort_by_key(|&(node, _)| node);
+        let rank = self.below(self.cluster.ranks.len());
+        let (_, pid) = self.cluster.ranks[rank];
+        if is_running(pid) {
+            kill_process(pid, signal).ok();
+        }
+        Ok(rank)
+    }
+
+    /// Returns when its ranks were gone.
+    fn replace_a_supervisor(&mut self) -> Result<Instant> {
+        let node = self.below(self.cluster.size);
+        self.cluster.kill(node)?;
+        let ranks = self.cluster.ranks.iter().filter(|(own, _)| *own == node).map(|&(_, pid)| pid);
+        let gone = self.cluster.outlive(ranks.collect())?;
+        self.cluster.replace_lost().map(|()| gone)
+    }
+
+    fn kill_anything(&mut self) -> Result<()> {
+        if self.below(2) == 0 {
+            self.signal_a_rank(Signal::KILL).map(drop)
+        } else {
+            self.replace_a_supervisor().map(drop)
+        }
+    }
+
+    /// Signals one supervisor, and returns when the last of the job's processes was gone.
+    pub fn stop(&mut self) -> Result<Instant> {
+        let node = self.below(self.cluster.size);
+        self.cluster.signal(node, Signal::TERM)?;
+        self.cluster.ends_with(INTERRUPTED)
     }
 
     fn truncate_newest_checkpoint(&self) -> Result<()> {
         let files = self.store.list("checkpoints")?;
-        let newest = files.iter().rfind(|file| file.key.ends_with(".safetensors")).context("nothing was saved")?;
+        let manifest = files.iter().rfind(|file| file.key.ends_with("manifest.json")).context("nothing was saved")?;
+        let folder = manifest.key.trim_end_matches("manifest.json");
+        let newest = files.iter().rfind(|file| file.key.starts_with(folder)).context("nothing was saved")?;
         Ok(self.store.put(&newest.key, self.store.get_range(&newest.key, 0..newest.size / 2)?.unwrap_or_default())?)
     }
-}
-
-/// An orphan that nobody has reaped yet has no program any more.
-fn is_running(pid: Pid) -> bool {
-    Path::new(&format!("/proc/{}/exe", pid.as_raw_nonzero())).exists()
 }

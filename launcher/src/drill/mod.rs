@@ -1,112 +1,162 @@
 //! `lockstep drill`: a short run under seeded faults, compared with an undisturbed one.
 
+mod cluster;
 mod faults;
 mod trace;
 
-pub use trace::{Trace, TraceEvent};
+pub use trace::{Cable, Trace, TraceEvent, is_cut_off};
 
-use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use lockstep_collective::Secret;
 use lockstep_dataset::Random;
-use lockstep_run::{Metrics, Run};
+use lockstep_run::config::Config;
+use lockstep_run::{Metrics, Run, step_of};
 use lockstep_store::Store;
+use lockstep_trainer::hardware::Hardware;
 use lockstep_trainer::plan::init::Init;
-use rustix::process::Signal;
 
 use crate::cli::Drill;
 use crate::console::print;
-use crate::exit::{DONE, INTERRUPTED};
-use faults::{Cost, DrillJob, Fault};
-use trace::TracedJob;
+use crate::exit::DONE;
+use cluster::Cluster;
+use faults::{Cost, Fault, Injector};
 
 /// The job must not reach the end of its schedule during the drill.
-const MIN_STEPS: u64 = 100_000;
+const MIN_STEPS: u64 = 10_000_000;
+const USUAL_NODES: usize = 4;
 const SETTINGS: [&str; 7] = [
-    "checkpoint.every=4",
     "checkpoint.keep_last=3",
     "checkpoint.keep_every=0",
-    "recovery.max_restarts=3",
+    // One fault follows another at once, often with no snapshot between them.
+    "recovery.max_restarts=20",
+    "recovery.min_nodes=0",
     "eval.every=0",
     "eval.video_steps=0",
     "logging.prometheus=''",
 ];
 
+/// The job that a drill runs twice.
+struct Subject<'a> {
+    /// The arguments of `lockstep train`, but for the run.
+    arguments: Vec<String>,
+    nodes: usize,
+    kinds: Vec<Fault>,
+    log: &'a Path,
+}
+
 pub fn run(drill: &Drill) -> Result<()> {
     let (source, data) = drill.recipe.read(None, [])?;
+    let config = source.resolve()?;
+    let (nodes, ranks) = size(drill, &config)?;
+    config.check_ranks(nodes * ranks)?;
     let scratch = tempfile::tempdir()?;
-    let (config, log) = (scratch.path().join("config.toml"), scratch.path().join("log"));
-    std::fs::write(&config, source.flattened())?;
-    let steps = format!("steps={}", source.resolve()?.steps.max(MIN_STEPS));
-    let mut common = [vec![config.display().to_string()], data.flags()].concat();
-    common.extend(drill.recipe.from.iter().map(|from| format!("--from={from}")));
-    common.extend(drill.recipe.init().iter().flat_map(Init::flags));
-    common.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
-    common.extend(drill.recipe.ranks.map(|ranks| format!("--ranks={ranks}")));
+    let (file, log) = (scratch.path().join("config.toml"), scratch.path().join("log"));
+    std::fs::write(&file, source.flattened())?;
+    let steps = format!("steps={}", config.steps.max(MIN_STEPS));
+    let mut arguments = [vec![file.display().to_string(), format!("--ranks={ranks}")], data.flags()].concat();
+    arguments.extend(drill.recipe.from.iter().map(|from| format!("--from={from}")));
+    arguments.extend(drill.recipe.init().iter().flat_map(Init::flags));
+    arguments.extend(SETTINGS.into_iter().chain([&*steps]).map(|setting| format!("--set={setting}")));
 
     let place = Store::open(&drill.run.clone().unwrap_or(scratch.path().display().to_string()))?;
     let folder = format!("drill-{}", &Secret::generate()[..8]);
     let runs = ["disturbed", "undisturbed"].map(|name| place.url(&format!("{folder}/{name}")));
-    let outcome = compare(drill, &common, &runs, &log);
+    let subject = Subject { arguments, nodes, kinds: Fault::all(nodes, config.recovery.snapshots), log: &log };
+    let outcome = compare(drill, &subject, &runs);
     outcome.and(place.delete_below(&folder, |_| true).map_err(Into::into))
 }
 
-fn compare(drill: &Drill, common: &[String], [disturbed, undisturbed]: &[String; 2], log: &Path) -> Result<()> {
-    let arguments = [common, &[format!("--run={disturbed}")]].concat();
-    let job = TracedJob::start(&arguments, log)?;
-    let costs = disturb(drill, DrillJob { job, arguments: &arguments, log, store: Store::open(disturbed)? })?;
-
-    let last = costs.iter().map(|cost| cost.saved.0).max().unwrap_or(1);
-    tracing::info!("running the same {last} steps undisturbed");
-    let mut job =
-        TracedJob::start(&[common, &[format!("--run={undisturbed}"), format!("--stop-at={last}")]].concat(), log)?;
-    let saved = |(_, event)| if let TraceEvent::Saved(step, digest) = event { Some((step, digest)) } else { None };
-    let digests: BTreeMap<u64, String> = std::iter::from_fn(|| job.next()).filter_map(saved).collect();
-    job.ends_with(Some(DONE))?;
-
-    let is_same = |cost: &Cost| digests.get(&cost.saved.0) == Some(&cost.saved.1);
-    let row = |[what, detected, recovered, lost, same]: [&str; 5]| {
-        print(format!("{what:<22}{detected:>16}{recovered:>17}{lost:>12}{same:>14}"))
-    };
-    row(["fault", "time to detect", "time to recover", "steps lost", "same weights"])?;
-    for cost @ Cost { what, steps_lost, .. } in &costs {
-        let [detected, recovered] = [cost.detected, cost.recovered].map(|time| format!("{:.2} s", time.as_secs_f64()));
-        row([what, &detected, &recovered, &steps_lost.to_string(), if is_same(cost) { "yes" } else { "NO" }])?;
+/// How many nodes there are, and how many ranks each has.
+fn size(drill: &Drill, config: &Config) -> Result<(usize, usize)> {
+    let gpus = Hardware::choose(config)?.gpus;
+    if let Some(nodes) = drill.nodes.map(|nodes| usize::from(nodes.get())) {
+        return Ok((nodes, drill.recipe.ranks().unwrap_or((gpus / nodes).max(1))));
     }
-    let all_same = costs.iter().all(is_same);
-    ensure!(all_same, "the faults changed the weights, which only `deterministic = false` should allow");
-    ensure!(logged(disturbed, last)? == logged(undisturbed, last)?, "the faults changed the logged metrics");
+    let ranks = drill.recipe.ranks().unwrap_or(if gpus > 0 { gpus } else { config.batch.micro_batches().min(2) });
+    // Each node takes whole GPUs, so ranks that share one stay together.
+    if (1..ranks).contains(&gpus) {
+        return Ok((1, ranks));
+    }
+    let nodes = (2..=USUAL_NODES).rfind(|&nodes| ranks.is_multiple_of(nodes)).unwrap_or(ranks);
+    Ok((nodes, ranks / nodes))
+}
+
+impl Subject<'_> {
+    fn start(&self, further: &[String]) -> Result<Cluster> {
+        Cluster::start([&self.arguments, further].concat(), self.nodes, self.log)
+    }
+}
+
+fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String; 2]) -> Result<()> {
+    let cluster = subject.start(&[format!("--run={disturbed}")])?;
+    let random = Random::new(drill.seed, 0, 0, "drill");
+    let costs = disturb(drill, &subject.kinds, Injector { cluster, store: Store::open(disturbed)?, random })?;
+    let status = Run::open(disturbed)?.status()?;
+
+    let last = status.step;
+    tracing::info!("running the same {last} steps undisturbed");
+    subject.start(&[format!("--run={undisturbed}"), format!("--stop-at={last}")])?.ends_with(DONE)?;
+    let (rows, expected) = (logged(disturbed)?, logged(undisturbed)?);
+    let first_unlike = rows.iter().zip(&expected).find(|(row, expected)| row != expected).map(|(row, _)| step_of(row));
+    let is_same_end = status.weights_digest == Run::open(undisturbed)?.status()?.weights_digest;
+
+    let row = |[what, nodes, detected, recovered, lost, same]: [&str; 6]| {
+        print(format!("{what:<24}{nodes:>6}{detected:>16}{recovered:>17}{lost:>12}{same:>14}"))
+    };
+    row(["fault", "nodes", "time to detect", "time to recover", "steps lost", "same weights"])?;
+    for (at, Cost { what, detected, recovered, steps_lost, nodes, step }) in costs.iter().enumerate() {
+        let [detected, recovered] = [detected, recovered].map(|time| format!("{:.2} s", time.as_secs_f64()));
+        // A step's loss and gradient norm show its weights. Only the last ones have a digest.
+        let is_same = first_unlike.is_none_or(|first| first > *step) && (is_same_end || at + 1 < costs.len());
+        let [nodes, lost] = [nodes.to_string(), steps_lost.to_string()];
+        row([what, &nodes, &detected, &recovered, &lost, if is_same { "yes" } else { "NO" }])?;
+    }
+    if drill.every.is_some() {
+        print(format!("steps that count took {:.1} % of the wall time", 100.0 * status.seconds.goodput()))?;
+    }
+    ensure!(is_same_end, "the faults changed the weights, which only `deterministic = false` should allow");
+    ensure!(rows == expected, "the faults changed the logged metrics");
     Ok(())
 }
 
-fn disturb(drill: &Drill, mut drilled: DrillJob) -> Result<Vec<Cost>> {
-    let mut random = Random::new(drill.seed, 0, 0, "drill");
-    let mut costs = Vec::new();
-    let mut left = Vec::new();
-    drilled.next_checkpoint()?;
-    for number in 1..=drill.faults.get() {
-        if left.is_empty() {
-            left = Fault::ALL.to_vec();
+fn disturb(drill: &Drill, kinds: &[Fault], mut injector: Injector) -> Result<Vec<Cost>> {
+    let faults = drill.faults.map_or(kinds.len(), Into::into);
+    let every = Duration::from_secs(drill.every.unwrap_or(0).into());
+    let (mut costs, mut left) = (Vec::new(), Vec::new());
+    injector.cluster.restore()?;
+    let began = Instant::now();
+    let wait_until = |cluster: &mut Cluster, periods: f64| {
+        while began.elapsed() < every.mul_f64(periods) {
+            cluster.until(Some)?;
         }
-        let fault = left.swap_remove(random.below(left.len() as u64) as usize);
-        let cost = drilled.inject(fault, &mut random)?;
-        tracing::info!("fault {number} of {}: {}, and training goes on", drill.faults, cost.what);
+        cluster.restore()
+    };
+    for number in 1..=faults {
+        if left.is_empty() {
+            left = kinds.to_vec();
+        }
+        let fault = left.swap_remove(injector.random.below(left.len() as u64) as usize);
+        wait_until(&mut injector.cluster, number as f64 - 0.5)?;
+        let cost = injector.inject(fault)?;
+        tracing::info!("fault {number} of {faults}: {}, and training goes on", cost.what);
         costs.push(cost);
+        injector.cluster.restore()?;
     }
-    drilled.end(Signal::TERM, Some(INTERRUPTED))?;
+    wait_until(&mut injector.cluster, faults as f64)?;
+    injector.stop()?;
     Ok(costs)
 }
 
-/// The first `steps` steps' metrics, without the timings.
-fn logged(run: &str, steps: u64) -> Result<Vec<Metrics>> {
+/// Each step's metrics, without the timings.
+fn logged(run: &str) -> Result<Vec<Metrics>> {
     let mut all = Vec::new();
     Run::open(run)?.metrics(|mut metrics| {
         metrics.retain(|key, _| !key.starts_with("perf/"));
         all.push(metrics);
         anyhow::Ok(())
     })?;
-    all.truncate(steps as usize);
     Ok(all)
 }

@@ -1,109 +1,83 @@
-//! A `lockstep train` that tells what happens to it, and the drill's hold on one.
+//! What a `lockstep train` that a drill has started tells it, and how the drill parts its network.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver};
-use std::time::Instant;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow};
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::exit::{BAD_INPUT, bad_input};
 use crate::protocol::{self, Inbox};
+
+/// The numbers of the supervisors that this one cannot reach. Only a drill sets any.
+static CUT_OFF: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum TraceEvent {
-    Spawned(u32),
+    /// An attempt's ranks start on the supervisors with these numbers.
+    Round(u64, Vec<usize>),
+    /// A rank's supervisor, and its process.
+    Spawned(usize, u32),
     Started(u64),
     Stepped(u64),
-    /// With the weights' digest.
-    Saved(u64, String),
+    Snapshotting,
     Fault,
+    LeftOut(usize),
 }
 
 /// Whether to print each [`TraceEvent`].
-#[derive(Clone, Copy)]
-pub struct Trace(pub bool);
+#[derive(Clone, Copy, Default)]
+pub struct Trace(bool);
 
 impl Trace {
+    /// Each line of standard input lists the supervisors that are cut off from now on.
+    pub fn for_drill() -> Result<Trace> {
+        crate::rank::die_with_parent()?;
+        let obey = |others| *CUT_OFF.lock().expect("nothing panics while it holds the lock") = others;
+        std::thread::spawn(move || Inbox::new(io::stdin()).drain(obey));
+        Ok(Trace(true))
+    }
+
     pub fn tell(self, event: TraceEvent) {
         if self.0 {
-            std::io::stdout().write_all(protocol::line(&event).as_bytes()).ok();
+            io::stdout().write_all(protocol::line(&event).as_bytes()).ok();
         }
     }
 }
 
-/// A running `lockstep train --trace`. Dropping it kills the job.
-pub struct TracedJob {
-    supervisor: Child,
-    events: Receiver<(Instant, TraceEvent)>,
-    log: PathBuf,
-    /// The live ranks, and the last step, as of the last event taken.
-    pub ranks: Vec<Pid>,
-    pub step: u64,
+pub fn is_cut_off(index: usize) -> bool {
+    CUT_OFF.lock().is_ok_and(|others| others.contains(&index))
 }
 
-impl TracedJob {
-    pub fn start(arguments: &[String], log: &Path) -> Result<TracedJob> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["train", "--trace"]).args(arguments).stdout(Stdio::piped()).stderr(File::create(log)?);
-        command.env("WANDB_MODE", "disabled");
-        let mut supervisor = command.spawn()?;
-        let (forward, events) = mpsc::channel();
-        let inbox = Inbox::new(supervisor.stdout.take().context("the output is piped")?);
-        std::thread::spawn(move || inbox.drain(|event| drop(forward.send((Instant::now(), event)))));
-        Ok(TracedJob { supervisor, events, log: log.into(), ranks: Vec::new(), step: 0 })
-    }
+/// A connection to another supervisor. While a drill has cut that off, it carries nothing either way.
+pub struct Cable {
+    stream: TcpStream,
+    to: usize,
+}
 
-    /// `None` once the job has ended. Its own watchdog bounds the wait.
-    pub fn next(&mut self) -> Option<(Instant, TraceEvent)> {
-        let (time, event) = self.events.recv().ok()?;
-        match event {
-            TraceEvent::Spawned(pid) => self.ranks.extend(Pid::from_raw(pid as i32)),
-            TraceEvent::Stepped(step) => self.step = step,
-            TraceEvent::Fault => self.ranks.clear(),
-            TraceEvent::Started(_) | TraceEvent::Saved(..) => {}
-        }
-        Some((time, event))
-    }
-
-    /// The first event that `pick` takes, and when it was.
-    pub fn until<T>(&mut self, pick: impl Fn(TraceEvent) -> Option<T>) -> Result<(Instant, T)> {
-        while let Some((time, event)) = self.next() {
-            if let Some(picked) = pick(event) {
-                return Ok((time, picked));
-            }
-        }
-        Err(self.complaint())
-    }
-
-    pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.supervisor), signal)?)
-    }
-
-    /// Waits for the supervisor to end with this exit code, or `None` for a signal.
-    pub fn ends_with(&mut self, code: Option<u8>) -> Result<()> {
-        while self.next().is_some() {}
-        if self.supervisor.wait()?.code() == code.map(i32::from) { Ok(()) } else { Err(self.complaint()) }
-    }
-
-    fn complaint(&mut self) -> anyhow::Error {
-        let status = self.supervisor.wait();
-        let log = std::fs::read_to_string(&self.log).unwrap_or_default();
-        let cause =
-            log.rsplit_once("error: ").map_or(log.lines().last().unwrap_or_default(), |(_, cause)| cause).trim();
-        match status.is_ok_and(|status| status.code() == Some(BAD_INPUT.into())) {
-            true => bad_input!("{cause}"),
-            false => anyhow!("the drill's job ended unasked: {cause}"),
-        }
+impl Cable {
+    pub fn new(stream: TcpStream, to: usize) -> Cable {
+        Cable { stream, to }
     }
 }
 
-impl Drop for TracedJob {
-    fn drop(&mut self) {
-        self.supervisor.kill().and_then(|()| self.supervisor.wait()).ok();
+impl Read for Cable {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.stream.read(buffer)?;
+        if is_cut_off(self.to) {
+            std::thread::sleep(self.stream.read_timeout()?.unwrap_or_default());
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        Ok(read)
+    }
+}
+
+impl Write for Cable {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if is_cut_off(self.to) { Ok(bytes.len()) } else { self.stream.write(bytes) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
     }
 }

@@ -4,8 +4,6 @@
 //! sbatch itself ranks variables above a script's lines, and refuses two options that ask for the same thing in
 //! different ways. So whatever loses is left out, or unset.
 
-use std::num::NonZeroU16;
-
 use anyhow::Result;
 
 use super::Job;
@@ -160,8 +158,8 @@ impl Directives {
     /// The job's size, once `--sbatch` has had its say. The ranks follow from it.
     pub fn size(&self, mut size: Size) -> Result<Size> {
         if let Some(Setting { value, .. }) = self.given("nodes") {
-            let fewest = value.split('-').next().and_then(|number| number.parse::<NonZeroU16>().ok());
-            size.nodes = Some(fewest.ok_or_else(|| bad_input!("--sbatch=--nodes={value} is no number of nodes"))?);
+            let unusable = |cure| bad_input!("--sbatch=--nodes={value} is no number of nodes; {cure}");
+            size.nodes = Some(value.parse().map_err(unusable)?);
         }
         let Some(setting) = self.given("gpus") else { return Ok(size) };
         let listed = count(setting.value.split(','));
@@ -170,7 +168,7 @@ impl Directives {
             "gpus-per-node" => listed,
             "gpus-per-task" if self.has_one_task_per_node() => listed,
             "gpus" => {
-                let nodes = size.nodes();
+                let nodes = size.fewest_nodes().unwrap_or(size.nodes());
                 require!(
                     listed.is_multiple_of(nodes) && !setting.value.contains(','),
                     "--sbatch=--gpus={} cannot be spread evenly over {nodes} nodes; change it, or --nodes",
@@ -191,10 +189,13 @@ impl Directives {
         let warning = self.value("time").and_then(limit_seconds).map_or(grace, |limit| grace.min(limit / 4));
         let mut lines = vec![
             format!("--job-name={}", job.name),
-            format!("--nodes={}", job.nodes),
+            format!("--nodes={}{}", job.fewest_nodes.map_or(String::new(), |fewest| format!("{fewest}-")), job.nodes),
             "--ntasks-per-node=1".into(),
             format!("--cpus-per-task={cpus}"),
         ];
+        if job.is_elastic() {
+            lines.push("--no-kill".into());
+        }
         if job.gpus_per_node > 0 {
             lines.push(format!("--gpus-per-node={}", job.gpus_per_node));
         }

@@ -104,6 +104,7 @@ fn manifests(arguments: &K8s, job: &Job, pods: &Pods) -> Result<String> {
     let Job { name, nodes, gpus_per_node, .. } = job;
     let values = context! {
         name, nodes, gpus_per_node, namespace, queue, credentials, service_account, lock_memory, pods,
+        is_elastic => job.is_elastic(),
         image => submit.image.as_deref().unwrap_or(DEFAULT_IMAGE),
         cpus => submit.cpus_per_node.map(usize::from).or((*gpus_per_node > 0).then_some(*gpus_per_node)),
         memory => arguments.memory.clone().or((*gpus_per_node > 0).then(|| format!("{}Gi", MEMORY_GIB_PER_GPU * gpus_per_node))),

@@ -42,6 +42,8 @@ struct Job {
     /// The same for the same run.
     name: String,
     nodes: usize,
+    /// With how few it may start, if it was given a range.
+    fewest_nodes: Option<usize>,
     gpus_per_node: usize,
     ranks_per_node: usize,
     sweep: Option<InSweep>,
@@ -63,7 +65,8 @@ impl Job {
     /// The one job of a command, or those of its sweep.
     fn all(arguments: &Submit, size: Size, locate: Locate) -> Result<Vec<Job>> {
         if arguments.sweep.is_empty() {
-            return Ok(vec![Job::new(arguments, arguments.train.request()?, size, locate)?]);
+            let request = arguments.train.request_for(&arguments.train.run, &size.settings())?;
+            return Ok(vec![Job::new(arguments, request, size, locate)?]);
         }
         require!(!arguments.train.run.is_empty(), "--run is empty; give the sweep a folder or a bucket");
         let url = locate(&arguments.train.run)?;
@@ -79,6 +82,7 @@ impl Job {
         let config = request.config.resolve()?;
         let ranks_per_node = size.ranks_per_node(arguments.train.recipe.ranks());
         config.check_ranks(size.nodes().saturating_mul(ranks_per_node))?;
+        size.check_min_nodes(&config)?;
         let lacks_gpus = config.needs_gpu() && size.gpus_per_node() == 0;
         require!(!lacks_gpus, "`device` is cuda, but --gpus-per-node is 0; change one of them");
         Ok(Job {
@@ -86,6 +90,7 @@ impl Job {
             request,
             config,
             nodes: size.nodes(),
+            fewest_nodes: size.fewest_nodes(),
             gpus_per_node: size.gpus_per_node(),
             ranks_per_node,
             sweep: None,
@@ -95,6 +100,7 @@ impl Job {
 
     fn in_sweep(arguments: &Submit, url: &str, combination: Combination, size: Size, locate: Locate) -> Result<Job> {
         let Combination { member, mut settings } = combination;
+        settings.extend(size.settings());
         let run = member.url(url);
         let mut request = arguments.train.request_for(&run, &settings)?;
         let wandb = request.config.resolve()?.wandb;
@@ -114,6 +120,11 @@ impl Job {
             sweep: Some(InSweep { url: url.into(), member }),
             ..Job::new(arguments, request, size, locate)?
         })
+    }
+
+    /// Whether it goes on after it has lost a node.
+    fn is_elastic(&self) -> bool {
+        self.config.recovery.fewest_of(self.nodes) < self.nodes
     }
 
     fn uses_gpus(&self) -> bool {
@@ -150,12 +161,12 @@ impl Job {
     fn check(&self, dry_run: bool) -> Result<Option<usize>> {
         let hardware = cluster_hardware(&self.config, self.gpus_per_node);
         let checked = self.request.plan(hardware, self.nodes * self.ranks_per_node).and_then(|plan| {
-            let findings = if self.left_out.is_none() { plan.check()? } else { Vec::new() };
+            let findings = if self.left_out.is_none() { plan.check(self.nodes)? } else { Vec::new() };
             // Of a sweep's many jobs, one line each is enough.
             for (what, finding) in findings.iter().filter(|(what, _)| self.sweep.is_none() || *what == "run") {
                 tracing::info!("{what}: {finding}");
             }
-            Ok(plan.host_bytes(self.uses_gpus()))
+            Ok(plan.host_bytes(self.nodes, self.uses_gpus()))
         });
         match (checked, &self.sweep) {
             (Ok(bytes), _) => return Ok(Some(bytes)),

@@ -108,6 +108,7 @@ impl Submitter<'_> {
         let container = self.container.as_ref().map(|container| container.arguments(&places, job.gpus_per_node > 0));
         let values = context! {
             directives, folder,
+            is_elastic => job.is_elastic(),
             gpus_per_node => job.gpus_per_node,
             program => self.program.display().to_string(),
             container => container.transpose()?.unwrap_or_default(),

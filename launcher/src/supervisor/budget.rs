@@ -4,7 +4,7 @@ use lockstep_trainer::job::Fault;
 
 pub struct RestartBudget {
     allowed: usize,
-    /// Since the newest checkpoint.
+    /// Since the newest checkpoint or snapshot.
     faults: Vec<String>,
 }
 

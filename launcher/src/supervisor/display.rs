@@ -15,6 +15,7 @@ pub struct Display {
     bar: ProgressBar,
     batch: usize,
     last_step: u64,
+    snapshot: Option<u64>,
     /// When the first step began, and how many were done before it.
     start: (Instant, u64),
     last_line: Option<(Instant, u64)>,
@@ -25,21 +26,23 @@ impl Display {
         let bar = console.bar("step {pos}/{len}  {msg}  {wide_bar}").with_message("starting");
         bar.set_length(job.last_step);
         let batch = job.config.batch.global;
-        Display { bar, batch, last_step: job.last_step, start: (Instant::now(), 0), last_line: None }
+        let snapshot = job.snapshot.as_ref().map(|snapshot| snapshot.id.step);
+        Display { bar, batch, last_step: job.last_step, snapshot, start: (Instant::now(), 0), last_line: None }
     }
 
     pub fn show(&mut self, event: &Event) {
         match *event {
             Event::Started { step, .. } => {
                 if step > 0 {
-                    tracing::info!("resuming from step {step}");
+                    let place = if self.snapshot == Some(step) { ", which was kept in memory" } else { "" };
+                    tracing::info!("resuming from step {step}{place}");
                 }
                 self.start = (Instant::now(), step);
                 self.bar.set_position(step);
             }
             Event::Stepped { step, ref metrics } => self.show_step(step, metrics),
             Event::VideoSaved { ref url } => tracing::info!("video: {url}"),
-            Event::Measured(_) | Event::Saved(_) | Event::Diverged { .. } | Event::Failed(_) => {}
+            _ => {}
         }
     }
 

@@ -1,116 +1,148 @@
-//! The first supervisor: it holds the run, gathers the others, and restarts all ranks together after a fault.
+//! The supervisor that holds the run: it gathers the others, and restarts all ranks together after a fault or whenever
+//! the job's nodes change.
 
-use std::net::TcpListener;
-use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use lockstep_run::Error;
 use lockstep_run::attempt::State;
-use lockstep_run::wandb::Uploader;
+use lockstep_run::writer::Opening;
 use lockstep_trainer::job::{Fault, Job};
-use lockstep_trainer::plan::Plan;
+use lockstep_trainer::snapshot::Found;
 
 use super::budget::RestartBudget;
 use super::display::Display;
-use super::nodes::{NodeEvent, NodeGroup, Notice, RecorderFailed};
+use super::nodes::{NodeEvent, NodeGroup, RecorderFailed};
 use super::outcome::Outcome;
-use super::prometheus::Gauges;
 use super::recorder::{Entry, Recorder};
+use super::roster::Roster;
 use super::round::{Failure, Round, RoundEnd};
-use super::signals::Signals;
-use super::{NodeInfo, listener};
+use super::snapshots::{Rows, cover};
 use crate::console::{Console, UNSHOWN};
 use crate::drill::Trace;
-use crate::exit::{self, DONE, INTERRUPTED};
+use crate::exit::{DONE, INTERRUPTED};
 use crate::placement::Launcher;
+use crate::protocol::NodeId;
 
-struct Leader<'a> {
-    info: NodeInfo,
+pub struct Leader<'a> {
     job: Job,
-    group: NodeGroup,
+    group: &'a mut NodeGroup,
     recorder: Recorder,
     trace: Trace,
     console: &'a Console,
     outcome: &'a mut Outcome,
+    budget: RestartBudget,
+    /// The last step whose metrics were stored when this attempt began, and those that came with the job's snapshot.
+    recorded: u64,
+    rows: Rows,
+    /// Whether the caches may hold a later step than the store.
+    may_be_ahead: bool,
+    /// When the job made its last checkpoint, or began. `None` if only an earlier leader knew.
+    saved_at: Option<Instant>,
+    /// The supervisors of the last ranks. `None` before the job's first.
+    members: Option<Vec<NodeId>>,
+    /// The cause of the last restart, if that was a fault.
+    setback: Option<String>,
 }
 
-pub fn lead(
-    plan: Plan,
-    prometheus: Option<TcpListener>,
-    info: NodeInfo,
-    signals: &Signals,
-    trace: Trace,
-    console: &Console,
-    outcome: &mut Outcome,
-) -> Result<u8> {
-    let (notify, notices) = mpsc::channel();
-    let rendezvous = listener::open(&info, plan.rendezvous_store(), notify.clone())?;
-    let (job, writer) = plan.begin(rendezvous)?;
-    let on_signal = notify.clone();
-    signals.listen(info.recovery.grace_seconds, move |signal| drop(on_signal.send(Notice::Signal(signal))));
-    let run = writer.run().clone();
-    let serve = |listener| Gauges::serve(listener, &run.url(), job.config.steps, writer.restarts());
-    let gauges = prometheus.map(serve).transpose()?;
-    let recorder = Recorder::start(writer, gauges, console, trace, notify.clone());
-    let uploader = Uploader::start(&run);
-    let group = NodeGroup::new(info.clone(), notify, notices);
-    let mut leader = Leader { info, job, group, recorder, trace, console, outcome };
+enum Gathered {
+    Enough,
+    /// By a signal, with this step saved on the way out.
+    Stopped(Option<u64>),
+}
 
-    let reached = leader.train();
-    let Leader { job, group, recorder, outcome, .. } = leader;
-    let ended = close(&job, recorder, reached);
-    // A scheduler may kill the rest as soon as one supervisor has left, so all is written before any does.
-    outcome.record(&ended);
-    uploader.into_iter().for_each(|uploader| uploader.finish(group.stopping));
-    match &ended {
-        Ok(code) => group.dismiss(*code, None),
-        Err(error) => group.dismiss(exit::code(error), Some(format!("{error:#}"))),
+impl<'a> Leader<'a> {
+    pub fn new(
+        mut job: Job,
+        Opening { attempt, recorded, .. }: Opening,
+        group: &'a mut NodeGroup,
+        recorder: Recorder,
+        trace: Trace,
+        console: &'a Console,
+        outcome: &'a mut Outcome,
+    ) -> Self {
+        job.attempt = attempt;
+        Leader {
+            budget: RestartBudget::new(job.config.recovery.max_restarts),
+            job,
+            group,
+            recorder,
+            trace,
+            console,
+            outcome,
+            recorded,
+            rows: Rows::new(),
+            may_be_ahead: true,
+            saved_at: None,
+            members: None,
+            setback: None,
+        }
     }
-    ended
-}
 
-impl Leader<'_> {
+    /// Returns the exit code, once the job's end is in the store.
+    pub fn lead(mut self, is_successor: bool) -> Result<u8> {
+        self.members = is_successor.then(Vec::new);
+        let reached = self.train();
+        close(&self.job, self.recorder, reached)
+    }
+
     /// Returns the step that was reached and saved, or `None` if the job was stopped as it started.
     fn train(&mut self) -> Result<Option<u64>> {
-        let mut budget = RestartBudget::new(self.info.recovery.max_restarts);
-        let mut is_first = true;
-        let mut setback = None;
-        while self.gather(is_first, setback.as_deref())? {
-            let RoundEnd { reached, advanced, failure } = self.round(std::mem::take(&mut is_first))?;
-            if advanced {
-                budget.refill();
+        loop {
+            if let Gathered::Stopped(saved) = self.gather()? {
+                return Ok(saved);
             }
-            let (state, cause) = match failure {
-                None if reached >= Some(self.job.last_step)
-                    || self.group.stopping
-                    || self.group.missing().is_empty() =>
-                {
-                    return Ok(reached);
-                }
-                None => (State::Stopped, "a node was stopped, and is being replaced".to_owned()),
+            let roster = self.group.roster();
+            let RoundEnd { reached, interruption, failure, .. } = self.round(&roster, self.job.last_step)?;
+            let is_done = self.group.stopping && !self.may_be_ahead;
+            let (state, cause) = match (failure, interruption) {
+                (None, _) if reached >= Some(self.job.last_step) || is_done => return Ok(reached),
+                // A rank was signalled.
+                (None, None) => return Ok(reached),
+                (None, Some(cause)) => (State::Stopped, cause),
                 // Slurm's SIGTERM can reach a rank before the rank is ready for one.
-                Some(_) if self.group.stopping && reached.is_none() => return Ok(None),
-                Some(Failure { fault, node }) => {
-                    node.into_iter().for_each(|node| self.outcome.blame(node));
-                    if self.group.stopping {
-                        return Err(fault.into());
-                    }
-                    self.announce_restart(&fault, budget.spend(&fault)?);
-                    (State::Failed, fault.message)
+                (Some(_), _) if is_done && reached.is_none() => return Ok(None),
+                (Some(failure), _) if self.group.stopping && reached.is_none() => {
+                    (State::Stopped, failure.fault.message)
                 }
+                (Some(failure), _) => (State::Failed, self.get_over(failure, &roster)?),
             };
-            setback = (state == State::Failed).then(|| cause.clone());
+            self.setback = (state == State::Failed).then(|| cause.clone());
             self.reopen(state, cause)?;
         }
-        Ok(None)
+    }
+
+    /// Returns the cause if the ranks are to restart.
+    fn get_over(&mut self, Failure { fault, node }: Failure, roster: &Roster) -> Result<String> {
+        if let Some(node) = node {
+            self.outcome.blame(node.name.clone());
+            let slowdown = roster.slowdown_without(&node, 1.0, self.job.config.batch.micro_batches());
+            if self.group.probation.blame(&node, slowdown, Instant::now())
+                && roster.ids().len() > self.group.info.fewest()
+            {
+                self.group.leave_out(&node, "keeps failing", self.trace);
+                self.budget.refill();
+            }
+        }
+        let spent = if self.group.stopping { Err(fault.clone()) } else { self.budget.spend(&fault) };
+        match spent {
+            Ok(number) => self.announce_restart(&fault, number),
+            Err(last) => {
+                if self.may_be_ahead && !last.lasting {
+                    self.reopen(State::Failed, fault.message)?;
+                    self.rescue()?.unwrap_or_else(warn_of_loss);
+                }
+                return Err(last.into());
+            }
+        }
+        Ok(fault.message)
     }
 
     fn announce_restart(&self, fault: &Fault, number: usize) {
         tracing::warn!("{fault}");
-        let allowed = self.info.recovery.max_restarts;
-        tracing::info!("restarting all ranks from the last checkpoint ({number} of {allowed})");
+        tracing::info!("restarting all ranks ({number} of {})", self.job.config.recovery.max_restarts);
         let is_excused = std::env::var_os("OMPI_MCA_orte_allowed_exit_without_sync").is_some();
-        if self.job.over_mpi && self.info.placement.launcher == Launcher::Mpirun && !is_excused {
+        if self.job.over_mpi && self.group.info.placement.launcher == Launcher::Mpirun && !is_excused {
             tracing::warn!(
                 "the old ranks could not finalise MPI, so mpirun will exit 1 even if the run finishes; \
                  `--mca orte_allowed_exit_without_sync 1` prevents that"
@@ -118,56 +150,171 @@ impl Leader<'_> {
         }
     }
 
-    /// Waits until every supervisor is there. Returns false after a signal.
-    fn gather(&mut self, is_first: bool, setback: Option<&str>) -> Result<bool> {
+    /// Waits until enough supervisors are there, and finds the snapshot to resume from.
+    fn gather(&mut self) -> Result<Gathered> {
         let began = Instant::now();
-        let patience = self.info.join_timeout(!is_first);
-        let listed = |missing: Vec<usize>| missing.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-        match self.group.missing().len() {
-            0 => {}
-            _ if is_first => tracing::info!("waiting for the job's other {} processes", self.info.placement.count - 1),
-            _ => tracing::info!("waiting for number {} of the job's processes to return", listed(self.group.missing())),
-        }
-        self.group.release();
-        while !self.group.stopping && !self.group.missing().is_empty() {
-            if let NodeEvent::Signal = self.group.next()? {
-                self.group.release();
+        let (count, fewest) = (self.group.info.placement.count, self.group.info.fewest());
+        let patience = self.group.info.join_timeout(self.members.is_some());
+        let (mut has_told, mut yields, mut has_waited_for_shares) = (false, false, false);
+        loop {
+            let missing = self.group.missing();
+            // A run that has nothing left to do needs no other node.
+            let is_short = count - missing.len() < fewest && self.job.stored_step() < self.job.last_step;
+            let awaits_more = self.group.awaits_more();
+            if self.group.stopping {
+                return Ok(Gathered::Stopped(self.rescue()??));
             }
-            if began.elapsed() > patience {
-                let earlier = setback.map_or(String::new(), |cause| format!("{cause}\n"));
-                let missing = listed(self.group.missing());
+            if self.may_be_ahead && ((is_short && !awaits_more) || self.group.leaving().next().is_some()) {
+                let attempt = self.rescue()?;
+                if !matches!(attempt, Ok(None)) {
+                    attempt.unwrap_or_else(warn_of_loss);
+                    self.reopen(State::Stopped, "its snapshot was saved, as the job was losing nodes".into())?;
+                    yields = false;
+                }
+                continue;
+            }
+            self.group.release();
+            if yields != (is_short && !awaits_more && missing.len() >= fewest) {
+                yields = !yields;
+                self.recorder.record(Entry::Yields(yields));
+            }
+            if !is_short && !awaits_more {
+                let lacks_shares = self.find_snapshot()?;
+                // Their holders may only be slow to find this leader.
+                if lacks_shares && !missing.is_empty() && !std::mem::replace(&mut has_waited_for_shares, true) {
+                    self.group.wait_for(count, self.group.info.silence());
+                } else if self.group.missing() == missing && !self.group.stopping {
+                    if lacks_shares {
+                        tracing::warn!("the nodes that are left lack a part of the snapshot");
+                    }
+                    return Ok(Gathered::Enough);
+                }
+                continue;
+            }
+            let listed = Vec::from_iter(missing.iter().map(usize::to_string)).join(", ");
+            match (std::mem::replace(&mut has_told, true), &self.members) {
+                (false, None) => tracing::info!("waiting for the job's other {} processes", count - 1),
+                (false, Some(_)) => tracing::info!("waiting for number {listed} of the job's processes to return"),
+                (true, _) => {}
+            }
+            if began.elapsed() > patience && (is_short || self.members.is_none()) {
+                let earlier = self.setback.as_ref().map_or(String::new(), |cause| format!("{cause}\n"));
                 let limit = format!("{} s (`recovery.join_seconds`)", patience.as_secs());
-                bail!("{earlier}number {missing} of the job's processes did not join within {limit}");
+                bail!("{earlier}number {listed} of the job's processes did not join within {limit}");
             }
+            self.group.next()?;
         }
-        Ok(!self.group.stopping)
     }
 
-    fn round(&mut self, is_first: bool) -> Result<RoundEnd> {
-        let placement = &self.info.placement;
+    /// Gives the job the snapshot that the caches hold, unless the store is further. Returns whether they hold only a
+    /// part of one.
+    fn find_snapshot(&mut self) -> Result<bool> {
+        (self.job.snapshot, self.rows) = (None, Rows::new());
+        match self.group.survey(&self.job.recipe())? {
+            Found::Whole(snapshot, rows) => {
+                let step = snapshot.id.step;
+                if (self.job.stored_step()..self.job.last_step).contains(&step) && cover(&rows, self.recorded, step) {
+                    (self.job.snapshot, self.rows) = (Some(*snapshot), rows);
+                }
+                Ok(false)
+            }
+            Found::Part(step) => Ok(step > self.job.stored_step()),
+            Found::Nothing => Ok(false),
+        }
+    }
+
+    /// Has the nodes that are there write the snapshot to the store, if that is behind. Returns its step.
+    fn rescue(&mut self) -> Result<Result<Option<u64>, Fault>> {
+        if !std::mem::take(&mut self.may_be_ahead) {
+            return Ok(Ok(None));
+        }
+        self.find_snapshot()?;
+        let step = self.job.snapshot.as_ref().map(|snapshot| snapshot.id.step);
+        let Some(step) = step.filter(|&step| step > self.job.stored_step()) else { return Ok(Ok(None)) };
+        tracing::info!("saving step {step} from memory");
+        let RoundEnd { reached, failure, .. } = self.round(&self.group.roster(), step)?;
+        self.may_be_ahead = false;
+        Ok(failure.map_or(Ok(reached), |failure| Err(failure.fault)))
+    }
+
+    fn round(&mut self, roster: &Roster, last_step: u64) -> Result<RoundEnd> {
+        let job = self.job_for(roster, last_step)?;
+        let rows = std::mem::take(&mut self.rows);
+        let display = Display::new(self.console, &job);
+        let end =
+            Round::start(&job, roster, rows, self.group, &self.recorder, display, self.trace).watch(self.outcome)?;
+        self.may_be_ahead = end.is_ahead;
+        self.saved_at = end.saved_at.or(self.saved_at);
+        self.group.probation.credit(end.useful);
+        // Ranks that take snapshots, but die whenever they save, must not go on for ever.
+        let is_overdue = job.config.checkpoint.interval().is_some_and(|interval| self.unsaved_for() > 2 * interval);
+        if end.saved_at.is_some() || (end.took_snapshot && !is_overdue) {
+            self.budget.refill();
+        }
+        Ok(end)
+    }
+
+    /// Spreads the job over the roster, and logs what is new about that.
+    fn job_for(&mut self, roster: &Roster, last_step: u64) -> Result<Job> {
+        let placement = &self.group.info.placement;
+        let (members, is_whole) = (roster.ids(), roster.ids().len() == placement.count);
+        let before = self.members.replace(members.clone());
+        if self.job.snapshot.is_none() {
+            self.saved_at = Some(Instant::now());
+        }
+        self.job.unsaved_for = self.unsaved_for();
         let job = &mut self.job;
-        let nodes = self.group.arrange(job);
+        job.nodes = roster.machines();
         job.config.check_ranks(job.ranks())?;
+        let is_first = before.is_none() && last_step == job.last_step;
         job.preflight = is_first && placement.launcher != Launcher::Nobody;
         // A process of an MPI job can be initialised only once, so restarted ranks join without it.
-        job.over_mpi = cfg!(feature = "mpi") && placement.has_mpi && is_first && job.ranks() == placement.count;
-        if is_first {
+        job.over_mpi =
+            cfg!(feature = "mpi") && placement.has_mpi && is_first && is_whole && job.ranks() == placement.count;
+
+        let mut job = job.clone();
+        job.last_step = last_step;
+        let is_new = before.as_ref() != Some(&members);
+        if before.as_ref().is_none_or(Vec::is_empty) {
             tracing::info!("{job}");
         }
-        Round::start(job, nodes, &mut self.group, &self.recorder, Display::new(self.console, job), self.trace)
-            .watch(self.outcome)
+        if is_new && (before.is_some() || !is_whole) {
+            let (nodes, all) = (roster.names().len(), placement.count.div_ceil(placement.per_node));
+            tracing::info!("going on with {nodes} of {all} nodes: {}", roster.names().join(", "));
+        }
+        if let Some((node, bytes)) = roster.lacks_room(&job).filter(|_| job.config.recovery.snapshots) {
+            job.config.recovery.snapshots = false;
+            if is_new {
+                tracing::warn!(
+                    "{} has too little memory for snapshots, which take {} MiB for each rank, so a fault costs the \
+                     steps since the last checkpoint",
+                    node.name,
+                    bytes >> 20
+                );
+            }
+        }
+        Ok(job)
+    }
+
+    fn unsaved_for(&self) -> Duration {
+        self.saved_at.map_or(Duration::MAX, |time| time.elapsed())
     }
 
     /// Waits until all that the last ranks left is in the store, however long the store is away.
     fn reopen(&mut self, state: State, cause: String) -> Result<()> {
         self.recorder.record(Entry::Restart(state, cause));
         loop {
-            if let NodeEvent::Reopened(checkpoints) = self.group.next()? {
-                self.job.checkpoints = checkpoints;
+            if let NodeEvent::Reopened(Opening { attempt, checkpoints, recorded }) = self.group.next()? {
+                (self.job.attempt, self.job.checkpoints, self.recorded) = (attempt, checkpoints, recorded);
                 return Ok(());
             }
         }
     }
+}
+
+fn warn_of_loss(fault: Fault) -> Option<u64> {
+    tracing::warn!("the snapshot could not be saved: {fault}");
+    None
 }
 
 fn close(job: &Job, recorder: Recorder, reached: Result<Option<u64>>) -> Result<u8> {
@@ -182,6 +329,8 @@ fn close(job: &Job, recorder: Recorder, reached: Result<Option<u64>>) -> Result<
         None => tracing::info!(target: UNSHOWN, "the job has stopped"),
     }
     let reached = match (reached, recorder.close(state, cause)) {
+        // Whatever has gone wrong here, the job goes on elsewhere.
+        (_, Err(deposed @ Error::Deposed)) => return Err(deposed.into()),
         (Err(first), closed) if closed.is_ok() || !first.is::<RecorderFailed>() => return Err(first),
         (reached, closed) => closed.map(|()| reached)??,
     };

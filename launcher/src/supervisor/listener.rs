@@ -1,16 +1,26 @@
-//! The leader's listener, and how a follower connects to it.
+//! A supervisor's ports, and how a follower connects to its leader.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use lockstep_collective::rendezvous::Identity;
 use lockstep_run::rendezvous::{Rendezvous, RendezvousStore};
 
 use super::NodeInfo;
-use super::nodes::{Arrival, Notice};
+use super::nodes::{Arrival, Link, Notice};
 use crate::exit::bad_input;
+use crate::placement::Placement;
 use crate::protocol::Inbox;
+
+/// The port at which followers join. It is opened when this supervisor first leads, and stays open.
+pub struct Listener {
+    pub rendezvous: Rendezvous,
+    /// Once that leader has gone, callers are hung up on.
+    leader: Arc<Mutex<Sender<Notice>>>,
+}
 
 fn identity() -> Identity {
     Identity::new(std::env::var("LOCKSTEP_SECRET").unwrap_or_default())
@@ -21,49 +31,63 @@ pub fn every_interface(port: u16) -> [SocketAddr; 2] {
     [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
 }
 
-/// Listens for followers, unless there are none, and returns how they find the port.
-pub fn open(info: &NodeInfo, meeting: RendezvousStore, notify: Sender<Notice>) -> Result<Option<Rendezvous>> {
-    let placement = &info.placement;
-    if placement.count == 1 {
-        return Ok(None);
-    }
-    let port = placement.port;
+/// Listens only on loopback if the job is on one machine. Also returns the addresses at which others may call.
+pub fn bind(placement: &Placement, port: u16) -> io::Result<(TcpListener, Vec<String>)> {
     let interfaces = if placement.on_one_machine { Vec::new() } else { if_addrs::get_if_addrs()? };
     let outward = interfaces.iter().filter(|interface| !interface.is_loopback());
-    let mut hosts: Vec<String> = outward.map(|interface| interface.ip().to_string()).collect();
-    let mut addresses = every_interface(port).to_vec();
+    let hosts: Vec<String> = outward.map(|interface| interface.ip().to_string()).collect();
     if hosts.is_empty() {
-        hosts.push(Ipv4Addr::LOCALHOST.to_string());
-        addresses = vec![(Ipv4Addr::LOCALHOST, port).into()];
+        return Ok((TcpListener::bind((Ipv4Addr::LOCALHOST, port))?, vec![Ipv4Addr::LOCALHOST.to_string()]));
     }
-    let busy = |error| bad_input!("cannot listen at port {port}: {error}; choose another MASTER_PORT, or unset it");
-    let listener = TcpListener::bind(&addresses[..]).map_err(busy)?;
-    let identity = identity();
-    let port = listener.local_addr()?.port();
-    let rendezvous = Rendezvous { job: placement.job.clone(), hosts, port, public_key: identity.public_key() };
-    let silence = info.silence();
-    let welcome = move |index, stream: TcpStream| {
-        let arrival = || {
-            stream.set_read_timeout(Some(silence)).ok()?;
-            let mut inbox = Inbox::new(stream.try_clone().ok()?);
-            let [from, to] = [stream.peer_addr().ok()?, stream.local_addr().ok()?].map(|end| end.ip().to_canonical());
-            Some(Arrival { index, hello: inbox.next().ok()?, inbox, stream, from, to })
+    Ok((TcpListener::bind(&every_interface(port)[..])?, hosts))
+}
+
+impl Listener {
+    pub fn open(info: &NodeInfo, meeting: RendezvousStore, notify: Sender<Notice>) -> Result<Listener> {
+        let placement = &info.placement;
+        // Another supervisor may share its machine with number 0, unless it has a pod.
+        let port = if placement.index == 0 || placement.is_replaced() { placement.port } else { 0 };
+        let busy = |error| bad_input!("cannot listen at port {port}: {error}; choose another MASTER_PORT, or unset it");
+        let (listener, hosts) = bind(placement, port).map_err(busy)?;
+        let identity = identity();
+        let rendezvous = Rendezvous {
+            job: placement.job.clone(),
+            hosts,
+            port: listener.local_addr()?.port(),
+            public_key: identity.public_key(),
+            index: placement.index,
+            yields: false,
         };
-        if let Some(arrival) = arrival() {
-            notify.send(Notice::Arrived(arrival)).ok();
-        }
-    };
-    identity.accept(listener, move |key| meeting.is_vouched_for(key), welcome)?;
-    Ok(Some(rendezvous))
+        let leader = Arc::new(Mutex::new(notify));
+        let (current, silence) = (leader.clone(), info.silence());
+        let welcome = move |stream: TcpStream| {
+            let arrive = || {
+                stream.set_read_timeout(Some(silence)).ok()?;
+                let mut inbox = Inbox::new(stream.try_clone().ok()?);
+                let arrival = Arrival { hello: inbox.next().ok()?, inbox, link: Link::new(stream).ok()? };
+                current.lock().ok()?.send(Notice::Arrived(Box::new(arrival))).ok()
+            };
+            arrive();
+        };
+        identity.accept(listener, move |key| meeting.is_vouched_for(key), welcome)?;
+        Ok(Listener { rendezvous, leader })
+    }
+
+    /// For a supervisor that leads again.
+    pub fn forward_to(&self, notify: Sender<Notice>) {
+        *self.leader.lock().expect("nothing panics while it holds the lock") = notify;
+    }
 }
 
 /// The inner error says why the leader could not be joined this time.
 pub fn connect(info: &NodeInfo, meeting: &RendezvousStore, leader: &Rendezvous) -> Result<Result<TcpStream, String>> {
     let identity = identity();
     let mut refusals = Vec::new();
+    let named = info.placement.leader_host.iter().filter(|_| leader.index == 0);
+    let others = leader.hosts.iter().filter(|host| named.clone().all(|named| named != *host));
     let stream = meeting.vouching_for(&identity.public_key(), || {
-        info.placement.leader_host.iter().chain(&leader.hosts).find_map(|host| {
-            let stream = identity.connect(host, leader.port, &leader.public_key, info.placement.index);
+        named.clone().chain(others).find_map(|host| {
+            let stream = identity.connect(host, leader.port, &leader.public_key);
             stream.inspect_err(|error| refusals.push(format!("{host} port {}: {error}", leader.port))).ok()
         })
     })?;

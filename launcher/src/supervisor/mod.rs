@@ -1,30 +1,38 @@
-//! `lockstep train`. Each process that a user or a scheduler starts is a supervisor, with ranks as its children. The
-//! first, the leader, holds the run and takes every decision. The others, the followers, carry them out.
+//! `lockstep train`. Each process that a user or a scheduler starts is a supervisor, with ranks as its children. One of
+//! them, the leader, holds the run and takes every decision. The others, the followers, carry them out.
 
 mod budget;
 mod display;
+mod election;
 mod follower;
 mod health;
 mod leader;
 mod listener;
+mod memory;
 mod network;
 mod nodes;
 mod outcome;
 mod output;
+mod probation;
 mod prometheus;
 mod recorder;
+mod roles;
+mod roster;
 mod round;
 mod signals;
+mod snapshots;
 mod watchdog;
 mod workers;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use lockstep_collective::Secret;
 use lockstep_run::config::{Config, RecoveryConfig};
 use lockstep_run::sweep::Member;
 use lockstep_trainer::hardware::Hardware;
 use lockstep_trainer::plan::Request;
+use lockstep_trainer::snapshot::Cache;
 
 use crate::check::WITHOUT_CUDA;
 use crate::cli::Train;
@@ -32,14 +40,17 @@ use crate::console::Console;
 use crate::drill::Trace;
 use crate::exit::require;
 use crate::placement::{Launcher, Placement};
-use crate::protocol::Hello;
+use crate::protocol::{Hello, NodeId};
 use outcome::{MissingGpus, Outcome};
+use roles::Supervisor;
 use signals::Signals;
 
 /// A follower leaves the leader this long to report bad input that both have found.
 const LEADERS_TURN: Duration = Duration::from_secs(3);
 /// Slurm and mpirun do not replace a process, so only a network that heals is worth waiting for.
 const REJOIN_UNREPLACED_SECONDS: u64 = 60;
+/// A job that begins waits this long for all its nodes, and then makes do with `recovery.min_nodes`.
+const START_WAIT: Duration = Duration::from_secs(20);
 
 /// What a supervisor knows of itself.
 #[derive(Clone)]
@@ -48,6 +59,10 @@ struct NodeInfo {
     hardware: Hardware,
     ranks: usize,
     recovery: RecoveryConfig,
+    memory: usize,
+    cache: Cache,
+    /// The cache's port and secret.
+    cache_at: (u16, String),
 }
 
 pub fn cores() -> usize {
@@ -55,17 +70,15 @@ pub fn cores() -> usize {
 }
 
 pub fn train(arguments: &Train, trace: bool, swept: Option<Member>, console: &Console) -> Result<u8> {
-    if trace {
-        crate::rank::die_with_parent()?;
-    }
-    let placement = if trace { Placement::alone() } else { Placement::of_this_process()? };
+    let trace = if trace { Trace::for_drill()? } else { Trace::default() };
+    let placement = Placement::of_this_process()?;
     // Where the machine that submitted a sweep cannot reach its store, nothing else lists the run.
     let swept = swept.filter(|_| placement.index == 0).zip(arguments.run.rsplit_once('/'));
     let request = || {
         swept.into_iter().try_for_each(|(member, (sweep, _))| member.record(sweep))?;
         arguments.request()
     };
-    supervise(request, arguments.recipe.ranks(), placement, Trace(trace), console)
+    supervise(request, arguments.recipe.ranks(), placement, trace, console)
 }
 
 /// Runs this process's part of a job, and returns its exit code.
@@ -88,14 +101,15 @@ pub fn supervise(
         check_gpus(&placement, &config)?;
         let hardware = Hardware::choose(&config).map_err(refuse)?;
         let ranks = ranks.unwrap_or(placement.default_ranks(hardware));
-        // The others have at least one rank each. The leader checks the real total once they have met.
-        let at_least = ranks + placement.count - 1;
-        let info = NodeInfo { placement: placement.clone(), hardware, ranks, recovery: config.recovery };
-        if placement.index > 0 {
-            return follower::follow(request.rendezvous_store(hardware, at_least).map_err(refuse)?, info, &signals);
-        }
-        let plan = request.plan(Some(hardware), at_least).map_err(refuse)?;
-        leader::lead(plan, prometheus::listen(&config)?, info, &signals, trace, console, &mut outcome)
+        let info = NodeInfo::new(placement.clone(), hardware, ranks, config.recovery)?;
+        let (plan, meeting) = if placement.index == 0 {
+            let plan = request.plan(Some(hardware), info.least_ranks())?;
+            let meeting = plan.rendezvous_store();
+            (Some(plan), meeting)
+        } else {
+            (None, request.rendezvous_store(hardware, info.least_ranks()).map_err(refuse)?)
+        };
+        Supervisor::new(info, &request, meeting, &signals, trace, console, &mut outcome).run(plan)
     });
     outcome.record(&ended);
     ended
@@ -119,9 +133,40 @@ fn check_gpus(placement: &Placement, config: &Config) -> Result<()> {
 }
 
 impl NodeInfo {
+    fn new(placement: Placement, hardware: Hardware, ranks: usize, recovery: RecoveryConfig) -> Result<NodeInfo> {
+        let (listener, _) = listener::bind(&placement, 0).context("cannot open a port for snapshots")?;
+        let cache_at = (listener.local_addr()?.port(), Secret::generate());
+        let cache = Cache::serve(listener, &cache_at.1, Duration::from_secs(recovery.silence_seconds))?;
+        Ok(NodeInfo { placement, hardware, ranks, recovery, memory: memory::available(), cache, cache_at })
+    }
+
     fn hello(&self) -> Hello {
-        let version = env!("CARGO_PKG_VERSION").into();
-        Hello { version, node: self.placement.node.clone(), ranks: self.ranks, has_gpus: self.hardware.gpus > 0 }
+        Hello {
+            version: env!("CARGO_PKG_VERSION").into(),
+            id: NodeId { index: self.placement.index, name: self.placement.node.clone() },
+            ranks: self.ranks,
+            has_gpus: self.hardware.gpus > 0,
+            memory: self.memory,
+            cache: self.cache_at.clone(),
+        }
+    }
+
+    /// The whole job's ranks, if the others have one each. The leader checks the real total once they have met.
+    fn least_ranks(&self) -> usize {
+        self.ranks + self.placement.count - 1
+    }
+
+    /// The fewest supervisors with which the job goes on.
+    fn fewest(&self) -> usize {
+        let Placement { count, per_node, .. } = self.placement;
+        count.min(per_node * self.recovery.fewest_of(count.div_ceil(per_node)))
+    }
+
+    /// Logs a follower's line, unless the leader's are in the same place.
+    fn say(&self, line: &str) {
+        if !self.placement.shares_log() {
+            tracing::info!("{line}");
+        }
     }
 
     fn silence(&self) -> Duration {

@@ -1,31 +1,35 @@
 //! The job's supervisors as the leader sees them, and all that it hears.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpStream};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use lockstep_collective::Secret;
-use lockstep_run::checkpoint::Checkpoint;
+use lockstep_run::writer::Opening;
 use lockstep_trainer::job::Job;
+use lockstep_trainer::snapshot::{Found, Inventory};
 
 use super::NodeInfo;
+use super::probation::Probation;
+use super::roster::{Member, Roster};
 use super::signals::Signal;
 use super::workers::WorkerGroup;
+use crate::drill::{Trace, TraceEvent};
 use crate::exit::{INTERRUPTED, require};
-use crate::protocol::{Assignment, Directive, HEARTBEAT, Hello, Inbox, Loss, Outbox, RankEvent, Report, silent_for};
+use crate::protocol::{Directive, HEARTBEAT, Hello, Inbox, Loss, NodeId, Outbox, RankEvent, Report};
 
 /// A connection that is closed with lines still unread may lose the last that were sent, so followers hang up first.
 const HANGUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the leader's other threads tell its main one.
 pub enum Notice {
-    Arrived(Arrival),
+    Arrived(Box<Arrival>),
     Report(usize, Report),
     Lost(usize, Loss),
     Signal(Signal),
-    Reopened(Vec<Checkpoint>),
+    Reopened(Opening),
     RecorderFailed,
 }
 
@@ -36,96 +40,124 @@ pub struct RecorderFailed;
 
 /// A follower that has just connected.
 pub struct Arrival {
-    pub index: usize,
     pub hello: Hello,
     pub inbox: Inbox<TcpStream>,
-    pub stream: TcpStream,
+    pub link: Link,
+}
+
+/// The leader's end of a connection. Its heartbeat begins at once, however busy the leader is.
+pub struct Link {
+    outbox: Outbox,
+    stream: TcpStream,
     /// The follower's address, and the leader's as the follower reaches it.
-    pub from: IpAddr,
-    pub to: IpAddr,
+    from: IpAddr,
+    to: IpAddr,
 }
 
 /// What is left of a notice once the node group has dealt with it.
 pub enum NodeEvent {
     Nothing,
     Rank(usize, RankEvent),
-    Lost {
-        node: String,
-        cause: String,
-    },
-    /// Some supervisor got a stop signal.
-    Signal,
-    Reopened(Vec<Checkpoint>),
+    Lost(NodeId, Loss),
+    Reopened(Opening),
 }
 
-struct Follower {
+struct Node {
     hello: Hello,
-    outbox: Outbox,
-    from: IpAddr,
-    to: IpAddr,
+    /// `None` for the leader itself.
+    link: Option<Link>,
     /// It has been signalled, and will be replaced.
     leaving: bool,
+    /// Whether the last survey has gone to it, and its answer.
+    is_asked: bool,
+    holds: Option<Inventory>,
 }
 
-/// The leader's own workers, and its connections to the followers.
+/// The leader's own workers, and its connections to the followers. Dropping it hangs up on them.
 pub struct NodeGroup {
-    info: NodeInfo,
+    pub info: NodeInfo,
+    pub probation: Probation,
     workers: WorkerGroup,
-    followers: BTreeMap<usize, Follower>,
+    nodes: BTreeMap<usize, Node>,
     notify: Sender<Notice>,
     notices: Receiver<Notice>,
-    round: String,
+    on_loss: Box<dyn Fn()>,
+    attempt: u64,
+    /// Until then, it is worth waiting for this many supervisors.
+    awaited: (Instant, usize),
     /// Whether a signal ends the leader's own part in the job.
     pub stopping: bool,
 }
 
+impl Link {
+    pub fn new(stream: TcpStream) -> io::Result<Link> {
+        let [from, to] = [stream.peer_addr()?, stream.local_addr()?].map(|end| end.ip().to_canonical());
+        Ok(Link { outbox: Outbox::new(stream.try_clone()?), stream, from, to })
+    }
+}
+
+impl Node {
+    fn new(hello: Hello, link: Option<Link>) -> Node {
+        Node { hello, link, leaving: false, is_asked: false, holds: None }
+    }
+}
+
 impl NodeGroup {
-    pub fn new(info: NodeInfo, notify: Sender<Notice>, notices: Receiver<Notice>) -> NodeGroup {
-        let own = notify.clone();
-        let workers = WorkerGroup::new(info.clone(), move |report| drop(own.send(Notice::Report(0, report))));
-        NodeGroup { info, workers, followers: BTreeMap::new(), notify, notices, round: String::new(), stopping: false }
+    pub fn new(info: NodeInfo, notify: Sender<Notice>, notices: Receiver<Notice>, on_loss: Box<dyn Fn()>) -> NodeGroup {
+        let (own, index) = (notify.clone(), info.placement.index);
+        NodeGroup {
+            probation: Probation::default(),
+            workers: WorkerGroup::new(info.clone(), move |report| drop(own.send(Notice::Report(index, report)))),
+            nodes: BTreeMap::from([(index, Node::new(info.hello(), None))]),
+            info,
+            notify,
+            notices,
+            on_loss,
+            attempt: 0,
+            awaited: (Instant::now(), 0),
+            stopping: false,
+        }
     }
 
     /// The next event, after a short wait at most.
     pub fn next(&mut self) -> Result<NodeEvent> {
-        let Ok(notice) = self.notices.recv_timeout(HEARTBEAT / 2) else { return Ok(NodeEvent::Nothing) };
-        Ok(match notice {
-            Notice::Arrived(arrival) => self.admit(arrival).map(|()| NodeEvent::Nothing)?,
-            Notice::Report(_, Report::Rank { round, rank, event }) if round == self.round => {
-                NodeEvent::Rank(rank, event)
+        let Ok(notice) = self.notices.recv_timeout(HEARTBEAT / 5) else { return Ok(NodeEvent::Nothing) };
+        match notice {
+            Notice::Arrived(arrival) => self.admit(*arrival)?,
+            Notice::Report(_, Report::Rank { attempt, rank, event }) if attempt == self.attempt => {
+                return Ok(NodeEvent::Rank(rank, event));
             }
-            Notice::Report(_, Report::Rank { .. }) => NodeEvent::Nothing,
+            Notice::Report(_, Report::Rank { .. }) => {}
+            Notice::Report(index, Report::Holds(inventory)) => {
+                self.nodes.entry(index).and_modify(|node| node.holds = Some(inventory));
+            }
             Notice::Report(index, Report::Signalled) if self.info.placement.is_replaced() => {
-                self.followers.entry(index).and_modify(|follower| follower.leaving = true);
-                NodeEvent::Signal
+                self.nodes.entry(index).and_modify(|node| node.leaving = true);
             }
-            Notice::Report(_, Report::Signalled) | Notice::Signal(Signal::Stop) => {
-                self.stopping = true;
-                NodeEvent::Signal
-            }
-            Notice::Lost(index, loss) => self.lose(index, loss),
-            Notice::Reopened(checkpoints) => NodeEvent::Reopened(checkpoints),
+            Notice::Report(_, Report::Signalled) | Notice::Signal(Signal::Stop) => self.stopping = true,
+            Notice::Lost(index, loss) => return Ok(self.lose(index, loss)),
+            Notice::Reopened(opening) => return Ok(NodeEvent::Reopened(opening)),
             Notice::Signal(Signal::GiveUp(reason)) => return Err(anyhow!(reason)),
             Notice::RecorderFailed => return Err(RecorderFailed.into()),
-        })
+        }
+        Ok(NodeEvent::Nothing)
     }
 
-    fn admit(&mut self, Arrival { index, hello, inbox, stream, from, to }: Arrival) -> Result<()> {
-        let outbox = Outbox::new(stream.try_clone()?);
-        if index >= self.info.placement.count || self.followers.contains_key(&index) {
-            outbox.send(&Directive::Taken);
+    fn admit(&mut self, Arrival { hello, inbox, link }: Arrival) -> Result<()> {
+        let index = hello.id.index;
+        if index >= self.info.placement.count || self.nodes.contains_key(&index) {
+            link.outbox.send(&Directive::Taken);
             return Ok(());
         }
-        self.followers.insert(index, Follower { hello: hello.clone(), outbox, from, to, leaving: false });
+        self.nodes.insert(index, Node::new(hello.clone(), Some(link)));
         let notify = self.notify.clone();
         std::thread::spawn(move || {
             let loss = inbox.drain(|report| drop(notify.send(Notice::Report(index, report))));
-            stream.shutdown(Shutdown::Both).ok();
             notify.send(Notice::Lost(index, loss)).ok();
         });
         let own = self.info.hello();
-        let describe = |Hello { node, version, has_gpus, .. }: &Hello| {
-            format!("{node} runs lockstep {version} {} GPUs", if *has_gpus { "with" } else { "without" })
+        let describe = |Hello { id, version, has_gpus, .. }: &Hello| {
+            format!("{} runs lockstep {version} {} GPUs", id.name, if *has_gpus { "with" } else { "without" })
         };
         let is_alike = (&hello.version, hello.has_gpus) == (&own.version, own.has_gpus);
         require!(is_alike, "{}, but {}; all nodes must be alike", describe(&hello), describe(&own));
@@ -133,80 +165,133 @@ impl NodeGroup {
     }
 
     fn lose(&mut self, index: usize, loss: Loss) -> NodeEvent {
-        let first: usize = self.hellos().take(index).map(|hello| hello.ranks).sum();
-        let Some(Follower { hello: Hello { node, ranks, .. }, .. }) = self.followers.remove(&index) else {
-            return NodeEvent::Nothing;
-        };
-        let whose =
-            if ranks == 1 { format!("rank {first}") } else { format!("ranks {first} to {}", first + ranks - 1) };
-        let how = match loss {
-            Loss::Closed => "is gone".into(),
-            Loss::Silent => silent_for(self.info.silence()),
-        };
-        NodeEvent::Lost { cause: format!("the supervisor of {whose} on {node} {how}"), node }
+        // The silence was its replacement's time too.
+        let waited = if loss == Loss::Silent { self.info.silence() } else { Duration::ZERO };
+        let patience = Duration::from_secs(self.info.recovery.replace_seconds).saturating_sub(waited);
+        self.wait_for(self.nodes.len(), patience);
+        (self.on_loss)();
+        let Some(Node { hello, link: Some(link), .. }) = self.nodes.remove(&index) else { return NodeEvent::Nothing };
+        link.stream.shutdown(Shutdown::Both).ok();
+        NodeEvent::Lost(hello.id, loss)
     }
 
-    fn hellos(&self) -> impl Iterator<Item = Hello> {
-        std::iter::once(self.info.hello()).chain(self.followers.values().map(|follower| follower.hello.clone()))
+    /// For up to `patience`, no ranks are to start with fewer supervisors than `count`.
+    pub fn wait_for(&mut self, count: usize, patience: Duration) {
+        let (until, awaited) = self.awaited;
+        let now = Instant::now();
+        self.awaited = (until.max(now + patience), if now < until { awaited.max(count) } else { count });
+    }
+
+    /// Whether a supervisor is missing that is still worth waiting for.
+    pub fn awaits_more(&self) -> bool {
+        Instant::now() < self.awaited.0 && self.staying().count() < self.awaited.1
+    }
+
+    fn staying(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values().filter(|node| !node.leaving)
     }
 
     /// The numbers of the supervisors that are not there, or are about to go.
     pub fn missing(&self) -> Vec<usize> {
-        (1..self.info.placement.count).filter(|index| self.followers.get(index).is_none_or(|f| f.leaving)).collect()
+        (0..self.info.placement.count).filter(|index| self.nodes.get(index).is_none_or(|node| node.leaving)).collect()
+    }
+
+    /// The signalled followers.
+    pub fn leaving(&self) -> impl Iterator<Item = &NodeId> {
+        self.nodes.values().filter(|node| node.leaving).map(|node| &node.hello.id)
     }
 
     /// Lets the signalled followers go.
     pub fn release(&self) {
-        let leaving = self.followers.values().filter(|follower| follower.leaving);
-        leaving.for_each(|follower| follower.outbox.send(&Directive::End(INTERRUPTED, None)));
+        let leaving = self.nodes.values().filter(|node| node.leaving).filter_map(|node| node.link.as_ref());
+        leaving.for_each(|link| link.outbox.send(&Directive::End(INTERRUPTED, None)));
     }
 
-    /// Spreads `job` over the supervisors, who must all be there, and returns the node of each rank.
-    pub fn arrange(&self, job: &mut Job) -> Vec<String> {
-        let ranks = self.hellos().zip(self.addresses()).flat_map(|(hello, ip)| vec![(hello.node, ip); hello.ranks]);
-        let ranks: Vec<_> = ranks.collect();
-        job.nodes = ranks.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
-        ranks.into_iter().map(|(node, _)| node).collect()
+    /// Puts a node on probation. `why` is the end of a sentence about it.
+    pub fn leave_out(&mut self, node: &NodeId, why: &str, trace: Trace) {
+        let minutes = self.probation.ban(node, Instant::now()).as_secs() / 60;
+        tracing::warn!("{} {why}, and the job is faster without it; it is left out for {minutes} min", node.name);
+        trace.tell(TraceEvent::LeftOut(node.index));
+    }
+
+    /// The supervisors that should run ranks now. Those on probation do only if the job would else have too few.
+    pub fn roster(&self) -> Roster {
+        let now = Instant::now();
+        let (doubtful, mut chosen): (Vec<_>, Vec<_>) =
+            self.staying().partition(|node| self.probation.leaves_out(&node.hello.id, now));
+        chosen.extend(doubtful.into_iter().take(self.info.fewest().saturating_sub(chosen.len())));
+        chosen.sort_by_key(|node| node.hello.id.index);
+        Roster::new(self.members(chosen), self.info.placement.per_node)
     }
 
     /// Followers on the leader's machine may have come over loopback, where ranks on other machines cannot follow.
-    fn addresses(&self) -> Vec<IpAddr> {
-        let outward = self.followers.values().map(|follower| follower.to).find(|ip| !ip.is_loopback());
+    fn members<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Vec<Member> {
+        let outward = self.nodes.values().filter_map(|node| Some(node.link.as_ref()?.to)).find(|ip| !ip.is_loopback());
         let own = outward.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let theirs = self.followers.values().map(|f| if f.from.is_loopback() || f.from == f.to { own } else { f.from });
-        std::iter::once(own).chain(theirs).collect()
+        let member = |node: &Node| {
+            let remote = node.link.as_ref().filter(|link| !link.from.is_loopback() && link.from != link.to);
+            Member { hello: node.hello.clone(), address: remote.map_or(own, |link| link.from) }
+        };
+        nodes.into_iter().map(member).collect()
     }
 
-    pub fn start(&mut self, job: &Job) {
-        self.round = Secret::generate()[..16].into();
-        let neighbours: Vec<usize> = job.nodes.iter().flat_map(|&ranks| vec![ranks; ranks]).collect();
-        let mut next_rank = 0;
-        let directives = self.hellos().zip(self.addresses()).map(|(hello, address)| {
-            let first_rank = next_rank;
-            next_rank += hello.ranks;
-            let assignment =
-                Assignment { round: self.round.clone(), first_rank, ranks_on_node: neighbours[first_rank], address };
-            Directive::Start(Box::new(job.clone()), assignment)
-        });
-        let directives: Vec<_> = directives.collect();
-        self.followers.values().zip(&directives[1..]).for_each(|(follower, directive)| follower.outbox.send(directive));
-        self.workers.execute(&directives[0]);
+    /// Asks all supervisors what their caches hold, and waits until each has answered or is lost.
+    pub fn survey(&mut self, recipe: &str) -> Result<Found> {
+        self.nodes.values_mut().for_each(|node| (node.is_asked, node.holds) = (false, None));
+        while self.nodes.values().any(|node| node.holds.is_none()) {
+            for node in self.nodes.values_mut().filter(|node| !node.is_asked) {
+                node.is_asked = true;
+                match &node.link {
+                    Some(link) => link.outbox.send(&Directive::Survey),
+                    None => self.workers.execute(&Directive::Survey),
+                }
+            }
+            self.next()?;
+        }
+        let caches = self.members(self.nodes.values()).into_iter().map(|member| member.cache());
+        let inventories = self.nodes.values().filter_map(|node| node.holds.as_ref());
+        Ok(Found::among(&Vec::from_iter(caches.zip(inventories)), recipe))
+    }
+
+    pub fn start(&mut self, job: &Job, roster: &Roster) {
+        self.attempt = job.attempt;
+        if !self.awaits_more() {
+            self.awaited = (Instant::now(), 0);
+        }
+        for (index, assignment) in roster.assignments(job) {
+            let directive = Directive::Start(Box::new(job.clone()), assignment);
+            match &self.nodes[&index].link {
+                Some(link) => link.outbox.send(&directive),
+                None => self.workers.execute(&directive),
+            }
+        }
     }
 
     pub fn direct(&mut self, directive: &Directive) {
-        self.followers.values().for_each(|follower| follower.outbox.send(directive));
+        self.nodes.values().filter_map(|node| node.link.as_ref()).for_each(|link| link.outbox.send(directive));
         self.workers.execute(directive);
     }
 
     pub fn dismiss(mut self, code: u8, cause: Option<String>) {
         let deadline = Instant::now() + HANGUP_TIMEOUT;
-        self.direct(&Directive::End(code, cause));
-        while !self.followers.is_empty()
+        let end = Directive::End(code, cause);
+        self.direct(&end);
+        while self.nodes.len() > 1
             && let Ok(notice) = self.notices.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
-            if let Notice::Lost(index, _) = notice {
-                self.followers.remove(&index);
+            match notice {
+                Notice::Lost(index, _) => drop(self.nodes.remove(&index)),
+                Notice::Arrived(arrival) => arrival.link.outbox.send(&end),
+                _ => {}
             }
+        }
+    }
+}
+
+impl Drop for NodeGroup {
+    fn drop(&mut self) {
+        for link in self.nodes.values().filter_map(|node| node.link.as_ref()) {
+            link.stream.shutdown(Shutdown::Both).ok();
         }
     }
 }

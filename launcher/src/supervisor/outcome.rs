@@ -20,6 +20,9 @@ pub struct MissingGpus {
 /// The file `LOCKSTEP_OUTCOME`. It is written as it changes, so that it outlives a supervisor that is killed.
 pub struct Outcome {
     file: Option<PathBuf>,
+    /// What a follower adds to the file's name, unless that file is in a pod of its own.
+    number: Option<usize>,
+    leads: bool,
     advanced: bool,
     /// The node of each fault that had one.
     blamed: Vec<String>,
@@ -28,10 +31,13 @@ pub struct Outcome {
 impl Outcome {
     pub fn new(placement: &Placement) -> Outcome {
         let file = std::env::var_os("LOCKSTEP_OUTCOME").map(PathBuf::from);
-        let has_own_file = placement.index == 0 || placement.is_replaced();
-        let file =
-            file.map(|file| if has_own_file { file } else { file.with_added_extension(placement.index.to_string()) });
-        Outcome { file, advanced: false, blamed: Vec::new() }
+        let number = Some(placement.index).filter(|_| !placement.is_replaced());
+        Outcome { file, number, leads: placement.index == 0, advanced: false, blamed: Vec::new() }
+    }
+
+    /// Whoever leads writes the file that has no number.
+    pub fn set_leads(&mut self, leads: bool) {
+        self.leads = leads;
     }
 
     /// A new checkpoint has been made.
@@ -62,7 +68,11 @@ impl Outcome {
 
     fn write(&self, ending: &str) {
         let text = format!("{ending}advanced={}\nblamed={}\n", self.advanced, self.blamed.join(" "));
-        if let Some((file, Err(error))) = self.file.as_ref().map(|file| (file, std::fs::write(file, text))) {
+        let Some(mut file) = self.file.clone() else { return };
+        if let Some(number) = self.number.filter(|_| !self.leads) {
+            file.add_extension(number.to_string());
+        }
+        if let Err(error) = std::fs::write(&file, text) {
             tracing::warn!("cannot write {}: {error}", file.display());
         }
     }

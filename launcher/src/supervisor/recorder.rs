@@ -1,48 +1,56 @@
 //! Runs the run's writer on a thread of its own, so that a slow store delays neither a signal nor a fault.
 
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use lockstep_run::attempt::State;
 use lockstep_run::checkpoint::Checkpoint;
-use lockstep_run::writer::Writer;
+use lockstep_run::writer::{Started, Writer};
 use lockstep_run::{Metrics, Result};
 
 use super::nodes::Notice;
 use super::prometheus::Gauges;
 use crate::console::Console;
-use crate::drill::{Trace, TraceEvent};
 
 pub struct Recorder {
     entries: Sender<Entry>,
     gauges: Option<Gauges>,
+    stored: Arc<Mutex<Stored>>,
     thread: JoinHandle<Result<()>>,
 }
 
+/// How far the store has got with the newest attempt.
+#[derive(Clone, Copy, Default)]
+pub struct Stored {
+    /// The last step whose metrics it has.
+    pub metrics: u64,
+    /// The last step that it has committed, in each of its kinds.
+    pub checkpoint: Option<u64>,
+}
+
 pub enum Entry {
-    /// The step, how many were skipped before it, and the number of ranks.
-    Started(u64, u64, usize),
+    Started(Started),
     Stepped(u64, Metrics),
-    Commit(Checkpoint),
+    /// One step's checkpoint, once for each of its kinds.
+    Commit(Vec<Checkpoint>),
     Diverged(u64),
     Line(String),
+    Hurry,
+    Yields(bool),
     /// Answered with [`Notice::Reopened`].
     Restart(State, String),
     End(State, Option<String>),
 }
 
 impl Recorder {
-    pub fn start(
-        mut writer: Writer,
-        gauges: Option<Gauges>,
-        console: &Console,
-        trace: Trace,
-        notify: Sender<Notice>,
-    ) -> Recorder {
+    pub fn start(mut writer: Writer, gauges: Option<Gauges>, console: &Console, notify: Sender<Notice>) -> Recorder {
         let (entries, queue) = mpsc::channel();
         let lines = entries.clone();
         console.copy_to(move |line| drop(lines.send(Entry::Line(line.into()))));
-        let thread = std::thread::spawn(move || match write_until_end(&mut writer, &queue, trace, &notify) {
+        let stored = Arc::<Mutex<Stored>>::default();
+        let shared = stored.clone();
+        let thread = std::thread::spawn(move || match write_until_end(&mut writer, &queue, &shared, &notify) {
             Ok((state, cause)) => {
                 // The last commit logs after the end has been queued.
                 for entry in queue.try_iter() {
@@ -57,15 +65,26 @@ impl Recorder {
                 Err(writer.cause_of(error))
             }
         });
-        Recorder { entries, gauges, thread }
+        Recorder { entries, gauges, stored, thread }
+    }
+
+    /// What to call whenever a node is lost.
+    pub fn on_loss(&self) -> Box<dyn Fn()> {
+        let entries = self.entries.clone();
+        Box::new(move || drop(entries.send(Entry::Hurry)))
+    }
+
+    pub fn stored(&self) -> Stored {
+        *self.stored.lock().expect("nothing panics while it holds the lock")
     }
 
     pub fn record(&self, entry: Entry) {
         match (&self.gauges, &entry) {
             (Some(gauges), Entry::Stepped(_, metrics)) => gauges.stepped(metrics),
             (Some(gauges), Entry::Restart(..)) => gauges.count("restarts_total"),
-            (Some(gauges), Entry::Commit(saved)) if !saved.is_best() => {
-                gauges.set("checkpoint_step", saved.step() as f64)
+            (Some(gauges), Entry::Started(started)) => gauges.set("nodes", started.nodes.len() as f64),
+            (Some(gauges), Entry::Commit(saved)) if !saved[0].is_best() => {
+                gauges.set("checkpoint_step", saved[0].step() as f64)
             }
             _ => {}
         }
@@ -82,22 +101,29 @@ impl Recorder {
 fn write_until_end(
     writer: &mut Writer,
     queue: &Receiver<Entry>,
-    trace: Trace,
+    stored: &Mutex<Stored>,
     notify: &Sender<Notice>,
 ) -> Result<(State, Option<String>)> {
+    let stored = || stored.lock().expect("nothing panics while it holds the lock");
     loop {
-        match queue.recv_timeout(writer.tend()?) {
-            Ok(Entry::Started(step, skipped, ranks)) => writer.started(step, skipped, ranks)?,
+        let pause = writer.tend()?;
+        stored().metrics = writer.stored_step();
+        match queue.recv_timeout(pause) {
+            Ok(Entry::Started(started)) => writer.started(started)?,
             Ok(Entry::Stepped(step, metrics)) => writer.stepped(step, metrics),
-            Ok(Entry::Commit(checkpoint)) => {
-                writer.commit(&checkpoint)?;
-                if !checkpoint.is_best() {
-                    trace.tell(TraceEvent::Saved(checkpoint.step(), checkpoint.weights_digest));
-                }
+            Ok(Entry::Commit(checkpoints)) => {
+                checkpoints.iter().try_for_each(|checkpoint| writer.commit(checkpoint))?;
+                stored().checkpoint = Some(checkpoints[0].step());
             }
             Ok(Entry::Diverged(from_step)) => writer.diverged(from_step),
             Ok(Entry::Line(line)) => writer.log(&line),
-            Ok(Entry::Restart(state, cause)) => drop(notify.send(Notice::Reopened(writer.restart(state, cause)?))),
+            Ok(Entry::Hurry) => writer.hurry(),
+            Ok(Entry::Yields(yields)) => writer.set_yields(yields)?,
+            Ok(Entry::Restart(state, cause)) => {
+                let opening = writer.restart(state, cause)?;
+                *stored() = Stored::default();
+                notify.send(Notice::Reopened(opening)).ok();
+            }
             Ok(Entry::End(state, cause)) => return Ok((state, cause)),
             Err(_) => {}
         }

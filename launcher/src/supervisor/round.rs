@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lockstep_run::checkpoint::{PendingCheckpoints, ReplicaMismatch};
+use lockstep_run::checkpoint::{PendingCheckpoints, RankFiles, ReplicaMismatch};
+use lockstep_run::writer::Started;
 use lockstep_trainer::job::{Activity, Event, Fault, Job};
 
 use super::display::Display;
@@ -12,39 +13,49 @@ use super::network::Network;
 use super::nodes::{NodeEvent, NodeGroup};
 use super::outcome::Outcome;
 use super::output::Output;
-use super::recorder::{Entry, Recorder};
+use super::recorder::{Entry, Recorder, Stored};
+use super::roster::Roster;
+use super::snapshots::{Rows, Snapshots};
 use super::watchdog::{Verdict, Watchdog};
 use crate::drill::{Trace, TraceEvent};
-use crate::protocol::{Directive, HEARTBEAT, Message, Order, RankEvent};
+use crate::protocol::{Directive, HEARTBEAT, Loss, Message, NodeId, Order, RankEvent, silent_for};
 
 /// How long a rank's complaint about a peer waits for that peer's own failure, which is the one worth telling.
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
 const WAIT_FOR_LINES: Duration = Duration::from_millis(500);
+const BETWEEN_REVIEWS: Duration = Duration::from_millis(100);
+/// A slow node is left out if steps would take at most this share of their time without it.
+const WORTH_A_RESTART: f64 = 0.9;
 
 pub struct Failure {
     pub fault: Fault,
-    pub node: Option<String>,
+    pub node: Option<NodeId>,
 }
 
 pub struct Round<'a> {
+    job: &'a Job,
+    roster: &'a Roster,
     group: &'a mut NodeGroup,
     recorder: &'a Recorder,
     display: Display,
     trace: Trace,
-    /// The node of each rank.
-    nodes: Vec<String>,
     output: Output,
     /// `None` unless NCCL joins several nodes.
     network: Option<Network>,
     watchdog: Watchdog,
     shares: PendingCheckpoints,
+    snapshots: Snapshots,
+    /// The metrics that came with the job's snapshot.
+    rows: Rows,
     /// What the ranks that wait at the barrier have brought.
     offers: BTreeMap<usize, String>,
     running: usize,
     /// Ranks that have said why they fail, so that their end is no news.
     explained: Vec<usize>,
-    signalled: bool,
-    has_stepped: bool,
+    /// The step of the newest checkpoint.
+    saved: u64,
+    first_step_at: Option<Instant>,
+    reviewed: Instant,
     ending: RoundEnd,
 }
 
@@ -52,37 +63,52 @@ pub struct Round<'a> {
 pub struct RoundEnd {
     /// `None` if the ranks were not ready to step yet.
     pub reached: Option<u64>,
-    /// Whether they made a checkpoint.
-    pub advanced: bool,
+    /// When they made their last checkpoint.
+    pub saved_at: Option<Instant>,
+    pub took_snapshot: bool,
+    /// Whether the caches hold a later step than the store.
+    pub is_ahead: bool,
+    /// The time that went into steps which a restart keeps.
+    pub useful: Duration,
+    /// Why the leader has stopped them, if it has.
+    pub interruption: Option<String>,
     pub failure: Option<Failure>,
 }
 
 impl<'a> Round<'a> {
     pub fn start(
-        job: &Job,
-        nodes: Vec<String>,
+        job: &'a Job,
+        roster: &'a Roster,
+        rows: Rows,
         group: &'a mut NodeGroup,
         recorder: &'a Recorder,
         display: Display,
         trace: Trace,
     ) -> Self {
-        let ranks = nodes.len();
-        group.start(job);
+        let ranks = roster.ranks();
+        let mut snapshots = Snapshots::new(job, rows.clone(), group.info.placement.count > 1);
+        trace.tell(TraceEvent::Round(job.attempt, roster.ids().iter().map(|id| id.index).collect()));
+        group.direct(&Directive::Keep(snapshots.begin()));
+        group.start(job, roster);
         Round {
+            job,
+            roster,
             group,
             recorder,
             display,
             trace,
-            nodes,
             output: Output::new(ranks),
             network: (job.nodes.len() > 1 && job.hardware.gpus > 0).then(Network::default),
-            watchdog: Watchdog::new(ranks, &job.config),
+            watchdog: Watchdog::new((0..ranks).map(|rank| roster.node_of(rank).index).collect(), &job.config),
             shares: PendingCheckpoints::new(ranks),
+            snapshots,
+            rows,
             offers: BTreeMap::new(),
             running: ranks,
             explained: Vec::new(),
-            signalled: false,
-            has_stepped: false,
+            saved: job.stored_step(),
+            first_step_at: None,
+            reviewed: Instant::now(),
             ending: RoundEnd::default(),
         }
     }
@@ -94,19 +120,22 @@ impl<'a> Round<'a> {
             self.trace.tell(TraceEvent::Fault);
         }
         self.group.direct(&Directive::Halt);
-        Ok(RoundEnd { failure: failure?, ..self.ending })
+        let is_ahead = self.snapshots.step().is_some_and(|step| step > self.saved);
+        Ok(RoundEnd { failure: failure?, is_ahead, ..self.ending })
     }
 
     fn first_cause(&mut self, outcome: &mut Outcome) -> Result<Option<Failure>> {
         let mut complaint: Option<(Instant, Failure)> = None;
         let mut clock = Instant::now();
-        // Until a step is done, a signal finds nothing to save.
-        while self.running > 0 && (self.has_stepped || !self.signalled) {
+        // Until a step is done, ranks that are to stop have nothing to save.
+        while self.running > 0 && (self.first_step_at.is_some() || self.ending.interruption.is_none()) {
             let event = self.group.next()?;
             // Time in which this process was itself suspended does not count against the ranks.
             let passed = std::mem::replace(&mut clock, Instant::now()).elapsed().min(HEARTBEAT);
             let failure = self.take(event).or_else(|| self.judge(passed));
-            if self.ending.advanced {
+            self.settle_snapshot();
+            self.review();
+            if self.ending.saved_at.is_some() {
                 outcome.advance();
             }
             match failure {
@@ -122,6 +151,56 @@ impl<'a> Round<'a> {
         Ok(complaint.map(|(_, failure)| failure))
     }
 
+    /// Has the ranks save and stop after a signal, or if other nodes than theirs should run the job.
+    fn review(&mut self) {
+        let only_saves = self.job.snapshot.as_ref().is_some_and(|snapshot| snapshot.id.step == self.job.last_step);
+        let is_due = self.group.stopping || self.reviewed.elapsed() >= BETWEEN_REVIEWS;
+        if only_saves || !is_due || self.ending.interruption.is_some() {
+            return;
+        }
+        self.reviewed = Instant::now();
+        let (now, next) = (self.roster.ids(), self.group.roster().ids());
+        let names = |ids: &[NodeId], others: &[NodeId]| {
+            let only_here = ids.iter().filter(|id| others.binary_search(id).is_err());
+            Vec::from_iter(only_here.map(|id| &*id.name)).join(", ")
+        };
+        let cause = if self.group.stopping {
+            self.display.show_stop();
+            "stopped by a signal".into()
+        } else if let Some(node) = self.group.leaving().find(|node| now.contains(node)) {
+            self.display.show_stop();
+            format!("{} was stopped, and is being replaced", node.name)
+        } else if now == next {
+            return self.group.release();
+        } else {
+            let cause = match names(&next, &now) {
+                joined if joined.is_empty() => format!("{} is left out", names(&now, &next)),
+                joined => format!("{joined} has joined"),
+            };
+            tracing::info!("{cause}, so the ranks save and restart after this step");
+            cause
+        };
+        self.ending.interruption = Some(cause);
+        self.group.direct(&Directive::Ranks(Order::Stop));
+    }
+
+    fn settle_snapshot(&mut self) {
+        let Stored { metrics, checkpoint } = self.recorder.stored();
+        let before = self.snapshots.step();
+        let Some((keep, interval)) = self.snapshots.settle(metrics, checkpoint) else { return };
+        self.group.direct(&Directive::Keep(keep));
+        self.group.direct(&Directive::Ranks(Order::Snapshot(interval)));
+        if self.snapshots.step() > before {
+            self.ending.took_snapshot = true;
+            self.secure();
+        }
+    }
+
+    /// The steps so far will outlast a fault.
+    fn secure(&mut self) {
+        self.ending.useful = self.first_step_at.map_or(Duration::ZERO, |time| time.elapsed());
+    }
+
     /// What a rank printed travels apart from its report of a fault, and may be what explains that.
     fn show_last_lines(&mut self) -> Result<()> {
         let since = Instant::now();
@@ -135,38 +214,41 @@ impl<'a> Round<'a> {
 
     fn take(&mut self, event: NodeEvent) -> Option<Failure> {
         match event {
-            NodeEvent::Rank(rank, event) => return self.hear(rank, event),
-            NodeEvent::Lost { node, cause } => return Some(Failure { fault: Fault::passing(cause), node: Some(node) }),
-            NodeEvent::Signal if !self.signalled => {
-                self.signalled = true;
-                self.display.show_stop();
-                self.group.direct(&Directive::Ranks(Order::Stop));
+            NodeEvent::Rank(rank, event) => self.hear(rank, event),
+            NodeEvent::Lost(node, loss) => {
+                let ranks = self.roster.ranks_of(&node);
+                let whose = match (ranks.start, ranks.last()?) {
+                    (first, last) if first == last => format!("rank {first}"),
+                    (first, last) => format!("ranks {first} to {last}"),
+                };
+                let how = if loss == Loss::Closed { "is gone".into() } else { silent_for(self.group.info.silence()) };
+                let fault = Fault::passing(format!("the supervisor of {whose} on {} {how}", node.name));
+                Some(Failure { fault, node: Some(node) })
             }
-            NodeEvent::Signal | NodeEvent::Nothing | NodeEvent::Reopened(_) => {}
+            NodeEvent::Nothing | NodeEvent::Reopened(_) => None,
         }
-        None
     }
 
     fn hear(&mut self, rank: usize, event: RankEvent) -> Option<Failure> {
         match event {
             RankEvent::Spawned(pid) => {
                 tracing::debug!("{} is process {pid}", self.name(rank));
-                self.trace.tell(TraceEvent::Spawned(pid));
+                self.trace.tell(TraceEvent::Spawned(self.roster.node_of(rank).index, pid));
             }
             RankEvent::Printed(line) => {
                 match self.output.take(rank, line.clone()) {
                     Some(shown) => tracing::warn!("rank {rank}: {shown}"),
                     None => tracing::debug!("rank {rank}: {line}"),
                 }
-                if let Some(warning) = self.network.as_mut().and_then(|network| network.read(&self.nodes[rank], &line))
-                {
+                let node = &self.roster.node_of(rank).name;
+                if let Some(warning) = self.network.as_mut().and_then(|network| network.read(node, &line)) {
                     tracing::warn!("{warning}");
                 }
             }
             RankEvent::Message(Message::Heartbeat(heartbeat)) => self.watchdog.hear(rank, Some(heartbeat)),
             RankEvent::Message(Message::Barrier(offer)) => {
                 self.offers.insert(rank, offer);
-                if self.offers.len() == self.nodes.len() {
+                if self.offers.len() == self.roster.ranks() {
                     let offers = std::mem::take(&mut self.offers).into_values().collect();
                     self.group.direct(&Directive::Ranks(Order::Release(offers)));
                 }
@@ -186,26 +268,17 @@ impl<'a> Round<'a> {
         self.display.show(&event);
         match event {
             Event::Measured(line) => tracing::info!("{}: {line}", self.name(rank)),
-            Event::Started { step, skipped } => {
-                if let Some(network) = &self.network {
-                    tracing::info!("{}", network.summary());
-                }
-                self.ending.reached = Some(step);
-                self.trace.tell(TraceEvent::Started(step));
-                self.recorder.record(Entry::Started(step, skipped, self.nodes.len()));
-            }
+            Event::Started { step, skipped } => self.started(step, skipped),
             Event::Stepped { step, metrics } => {
-                (self.ending.reached, self.has_stepped) = (Some(step), true);
+                self.ending.reached = Some(step);
+                self.first_step_at.get_or_insert_with(Instant::now);
                 self.trace.tell(TraceEvent::Stepped(step));
+                self.snapshots.stepped(step, &metrics, self.recorder.stored().metrics);
                 self.recorder.record(Entry::Stepped(step, metrics));
             }
-            Event::Saved(share) => match self.shares.add(rank, *share) {
-                Ok(checkpoints) => {
-                    self.ending.advanced |= checkpoints.iter().any(|checkpoint| !checkpoint.is_best());
-                    checkpoints.into_iter().for_each(|checkpoint| self.recorder.record(Entry::Commit(checkpoint)));
-                }
-                Err(divergence) => return Some(self.diverged(divergence)),
-            },
+            Event::Saved(share) => return self.saved(rank, *share),
+            Event::Snapshotting => self.trace.tell(TraceEvent::Snapshotting),
+            Event::Copied(copied) => self.snapshots.copied(copied),
             Event::VideoSaved { .. } => {}
             Event::Diverged { from_step } => self.recorder.record(Entry::Diverged(from_step)),
             Event::Failed(fault) if fault.lasting => return Some(Failure { fault, node: None }),
@@ -218,10 +291,59 @@ impl<'a> Round<'a> {
         None
     }
 
+    fn started(&mut self, step: u64, skipped: u64) {
+        if let Some(network) = &self.network {
+            tracing::info!("{}", network.summary());
+        }
+        self.ending.reached = Some(step);
+        self.trace.tell(TraceEvent::Started(step));
+        let loaded = self.job.snapshot.as_ref().filter(|snapshot| snapshot.id.step == step);
+        let rows = self.rows.values().filter_map(|row| serde_json::from_str(row).ok());
+        let snapshot = loaded.map(|snapshot| (snapshot.id.attempt, rows.collect()));
+        if snapshot.is_none() {
+            self.group.direct(&Directive::Keep(self.snapshots.forget(step)));
+        }
+        if self.job.config.recovery.snapshots {
+            self.group.direct(&Directive::Ranks(Order::Snapshot(self.snapshots.first_interval())));
+        }
+        let (ranks, nodes) = (self.roster.ranks(), self.roster.names());
+        self.recorder.record(Entry::Started(Started { step, skipped, ranks, nodes, snapshot }));
+    }
+
+    fn saved(&mut self, rank: usize, share: RankFiles) -> Option<Failure> {
+        match self.shares.add(rank, share) {
+            Ok(checkpoints) if checkpoints.is_empty() => {}
+            Ok(checkpoints) => {
+                if let Some(recent) = checkpoints.iter().find(|checkpoint| !checkpoint.is_best()) {
+                    (self.saved, self.ending.saved_at) = (recent.step(), Some(Instant::now()));
+                    self.secure();
+                }
+                self.recorder.record(Entry::Commit(checkpoints));
+            }
+            Err(mismatch) => {
+                // The snapshots since the last checkpoint may be wrong too.
+                self.group.direct(&Directive::Keep(self.snapshots.forget(u64::MAX)));
+                return Some(self.diverged(mismatch));
+            }
+        }
+        None
+    }
+
+    fn leave_out_if_faster(&mut self, node: &NodeId, ratio: f64) {
+        let slowdown = self.roster.slowdown_without(node, ratio, self.job.config.batch.micro_batches());
+        if slowdown <= WORTH_A_RESTART && self.roster.ids().len() > self.group.info.fewest() {
+            self.group.leave_out(node, &format!("takes {ratio:.1} times as long as most"), self.trace);
+        }
+    }
+
     fn judge(&mut self, passed: Duration) -> Option<Failure> {
         let message = match self.watchdog.pass(passed)? {
             Verdict::Slow { rank, ratio } => {
                 tracing::warn!("{} is slow: it takes {ratio:.1} times as long as most, and all wait", self.name(rank));
+                return None;
+            }
+            Verdict::StaysSlow { rank, ratio } => {
+                self.leave_out_if_faster(self.roster.node_of(rank), ratio);
                 return None;
             }
             Verdict::Hang { rank: Some((rank, activity)), seconds, key } => {
@@ -242,16 +364,19 @@ impl<'a> Round<'a> {
     fn diverged(&self, ReplicaMismatch { step, ranks }: ReplicaMismatch) -> Failure {
         let names: Vec<_> = ranks.iter().map(|&rank| self.name(rank)).collect();
         let message = format!("the weights of {} have diverged, so step {step} was not saved", names.join(" and "));
-        Failure { fault: Fault::passing(message), node: (ranks.len() == 1).then(|| self.nodes[ranks[0]].clone()) }
+        Failure {
+            fault: Fault::passing(message),
+            node: (ranks.len() == 1).then(|| self.roster.node_of(ranks[0]).clone()),
+        }
     }
 
     fn name(&self, rank: usize) -> String {
-        format!("rank {rank} on {}", self.nodes[rank])
+        format!("rank {rank} on {}", self.roster.node_of(rank).name)
     }
 
     fn blame(&self, rank: usize, what: &str) -> Failure {
         let message = format!("{}{what}{}", self.name(rank), self.output.last_lines(rank));
-        Failure { fault: Fault::passing(message), node: Some(self.nodes[rank].clone()) }
+        Failure { fault: Fault::passing(message), node: Some(self.roster.node_of(rank).clone()) }
     }
 }
 

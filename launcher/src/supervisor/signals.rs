@@ -1,6 +1,6 @@
 //! Stop signals, and the grace period that the first of them starts.
 
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,28 +19,42 @@ pub enum Signal {
     GiveUp(String),
 }
 
+#[derive(Clone)]
 struct Listener {
     grace: Duration,
-    notify: Box<dyn Fn(Signal) + Send + Sync>,
+    notify: Arc<dyn Fn(Signal) + Send + Sync>,
 }
 
-pub struct Signals(Arc<OnceLock<Listener>>);
+#[derive(Default)]
+struct State {
+    listener: Option<Listener>,
+    has_listened: bool,
+    is_caught: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Signals(Arc<Mutex<State>>);
 
 impl Signals {
-    /// Until somebody listens there is nothing to save, and a signal ends the process at once.
+    /// While nobody listens there is nothing to save, and a signal ends the process at once.
     pub fn catch(quiet: bool) -> Result<Signals> {
         let mut caught = signal_hook::iterator::Signals::new(stop_signals())?;
-        let listener = Arc::new(OnceLock::new());
-        let shared = listener.clone();
+        let shared = Signals::default();
+        let own = shared.clone();
         let (forward, signals) = mpsc::channel();
         std::thread::spawn(move || caught.forever().try_for_each(|signal| forward.send(signal)));
         std::thread::spawn(move || {
-            let (Ok(_), Some(Listener { grace, notify })) = (signals.recv(), shared.get()) else {
+            signals.recv().ok();
+            let mut state = own.state();
+            state.is_caught = true;
+            let Some(Listener { grace, notify }) = state.listener.clone() else {
                 if !quiet {
-                    tracing::info!("stopped before the first step");
+                    let when = if state.has_listened { "while it had no leader" } else { "before the first step" };
+                    tracing::info!("stopped {when}");
                 }
                 std::process::exit(INTERRUPTED.into());
             };
+            drop(state);
             notify(Signal::Stop);
             let began = Instant::now();
             let reason = loop {
@@ -59,10 +73,23 @@ impl Signals {
             tracing::error!("{reason}");
             std::process::exit(FAILED.into());
         });
-        Ok(Signals(listener))
+        Ok(shared)
     }
 
     pub fn listen(&self, grace_seconds: u64, notify: impl Fn(Signal) + Send + Sync + 'static) {
-        self.0.set(Listener { grace: Duration::from_secs(grace_seconds), notify: Box::new(notify) }).ok();
+        let mut state = self.state();
+        state.listener = Some(Listener { grace: Duration::from_secs(grace_seconds), notify: Arc::new(notify) });
+        state.has_listened = true;
+    }
+
+    /// Stops listening, and says whether a signal has come.
+    pub fn forget(&self) -> bool {
+        let mut state = self.state();
+        state.listener = None;
+        state.is_caught
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().expect("nothing panics while it holds the lock")
     }
 }

@@ -10,8 +10,9 @@ use crate::protocol::Heartbeat;
 /// Paces are compared over at least this long and this many passes of every rank.
 const WINDOW: Duration = Duration::from_secs(5);
 const WINDOW_PASSES: u64 = 10;
-/// A rank is slow if it takes this multiple of the median in two windows in a row.
+/// A rank is slow if it takes this multiple of the median in two windows in a row, and stays so in four.
 const SLOW: f64 = 1.5;
+const SLOW_WINDOWS: [usize; 2] = [2, 4];
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(600);
 
 pub struct Watchdog {
@@ -21,7 +22,10 @@ pub struct Watchdog {
     heartbeats: Vec<Option<Heartbeat>>,
     still: Duration,
     window: (Duration, Vec<Heartbeat>),
-    suspect: Option<usize>,
+    /// Each rank's node. The ranks of a slow one may take turns at being the slowest.
+    nodes: Vec<usize>,
+    /// The node that has had the slowest rank, and its ratio in each of those windows.
+    suspect: Option<(usize, Vec<f64>)>,
     until_warning: Duration,
 }
 
@@ -33,10 +37,14 @@ pub enum Verdict {
     Hang { rank: Option<(usize, Activity)>, seconds: u64, key: &'static str },
     /// A straggler, and its time for a pass over the median.
     Slow { rank: usize, ratio: f64 },
+    /// The same for longer, with the least of its last ratios.
+    StaysSlow { rank: usize, ratio: f64 },
 }
 
 impl Watchdog {
-    pub fn new(ranks: usize, config: &Config) -> Watchdog {
+    /// `nodes` has a number for each rank's node.
+    pub fn new(nodes: Vec<usize>, config: &Config) -> Watchdog {
+        let ranks = nodes.len();
         let limit = Duration::from_secs(config.recovery.hang_seconds);
         Watchdog {
             limit,
@@ -44,6 +52,7 @@ impl Watchdog {
             heartbeats: vec![Some(Heartbeat::default()); ranks],
             still: Duration::ZERO,
             window: (Duration::ZERO, vec![Heartbeat::default(); ranks]),
+            nodes,
             suspect: None,
             until_warning: Duration::ZERO,
         }
@@ -96,8 +105,17 @@ impl Watchdog {
         ranks.sort_by(|&a, &b| paces[a].total_cmp(&paces[b]));
         let (rank, median) = (*ranks.last()?, ranks[(ranks.len() - 1) / 2]);
         let ratio = paces[rank] / paces[median];
-        let earlier = std::mem::replace(&mut self.suspect, (ratio >= SLOW).then_some(rank));
-        (self.suspect.is_some() && self.suspect == earlier && self.until_warning.is_zero()).then(|| {
+        let node = self.nodes[rank];
+        self.suspect.take_if(|(suspect, _)| *suspect != node || ratio < SLOW);
+        if ratio < SLOW {
+            return None;
+        }
+        let (_, ratios) = self.suspect.get_or_insert((node, Vec::new()));
+        ratios.push(ratio);
+        if ratios.len() >= SLOW_WINDOWS[1] {
+            return Some(Verdict::StaysSlow { rank, ratio: std::mem::take(ratios).into_iter().fold(ratio, f64::min) });
+        }
+        (ratios.len() >= SLOW_WINDOWS[0] && self.until_warning.is_zero()).then(|| {
             self.until_warning = BETWEEN_WARNINGS;
             Verdict::Slow { rank, ratio }
         })
@@ -114,7 +132,8 @@ mod tests {
 
     fn watchdog(ranks: usize) -> Watchdog {
         const FAMILIES: &[Family] = &[Family::of::<lockstep_fact::FactConfig>()];
-        Watchdog::new(ranks, &ConfigSource::defaults(Families::new(FAMILIES), &[]).unwrap().resolve().unwrap())
+        let config = ConfigSource::defaults(Families::new(FAMILIES), &[]).unwrap().resolve().unwrap();
+        Watchdog::new((0..ranks).collect(), &config)
     }
 
     /// After how many seconds ranks that stay at these activities are taken to hang, and who is blamed.
@@ -127,7 +146,7 @@ mod tests {
             match watchdog.pass(Duration::from_secs(1))? {
                 Verdict::Hang { rank, .. } => Some((second, rank.map(|(rank, _)| rank))),
                 Verdict::AllComputing { .. } => Some((second, None)),
-                Verdict::Slow { .. } => None,
+                Verdict::Slow { .. } | Verdict::StaysSlow { .. } => None,
             }
         };
         (0..10_000).find_map(verdict).unwrap()
@@ -163,9 +182,10 @@ mod tests {
                 }
                 watchdog.pass(WINDOW)
             };
-            (1..20).filter_map(window).collect::<Vec<_>>()
+            (1..8).filter_map(window).collect::<Vec<_>>()
         };
-        assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 10, 10]), [Verdict::Slow { rank: 1, ratio: 2.0 }]);
+        let slow = [Verdict::Slow { rank: 1, ratio: 2.0 }, Verdict::StaysSlow { rank: 1, ratio: 2.0 }];
+        assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 10, 10]), slow);
         assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 20, 10]), []);
     }
 }

@@ -40,13 +40,15 @@ impl WorkerGroup {
                 self.halt();
                 for own in 0..self.info.ranks {
                     let report = self.report.clone();
-                    let (round, rank) = (assignment.round.clone(), assignment.first_rank + own);
-                    let tell = move |event| report(Report::Rank { round: round.clone(), rank, event });
+                    let (attempt, rank) = (job.attempt, assignment.first_rank + own);
+                    let tell = move |event| report(Report::Rank { attempt, rank, event });
                     if let Err(error) = self.start(job, assignment, own, tell.clone()) {
                         tell(RankEvent::Ended(Some(format!("could not be started: {error}"))));
                     }
                 }
             }
+            Directive::Keep(keep) => self.info.cache.keep(keep.clone()),
+            Directive::Survey => (self.report)(Report::Holds(self.info.cache.inventory())),
             Directive::Halt | Directive::Taken | Directive::End(..) => self.halt(),
         }
     }
@@ -89,8 +91,8 @@ impl WorkerGroup {
 
         let process = Process(Arc::new(child.into()));
         let outbox = Outbox::new(socket);
-        let rank_info =
-            RankInfo { rank, local_rank, hardware, node: placement.node.clone(), address: assignment.address };
+        let Assignment { address, caches, .. } = assignment.clone();
+        let rank_info = RankInfo { rank, local_rank, hardware, node: placement.node.clone(), address, caches };
         outbox.send(&Order::Train(Box::new(job.clone()), rank_info));
         self.ranks.push((process.clone(), outbox));
         let tell_line = tell.clone();

@@ -71,6 +71,56 @@ impl Pinned {
         // SAFETY: the copy has written all of it, and the next one needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(to as *const f32, length) })
     }
+
+    /// Queues copies of `sources`, which fill it one after another, on the stream that `choose` gives for the queue's
+    /// own. The host does not wait.
+    pub fn begin_download(
+        self,
+        sources: Vec<Buffer>,
+        choose: impl Fn(Stream) -> Stream + Copy + Send + 'static,
+    ) -> Download {
+        assert_eq!(sources.iter().map(Buffer::length).sum::<usize>(), self.length);
+        let places =
+            Vec::from_iter(sources.iter().map(|source| (source.address(), source.length() * size_of::<f32>())));
+        let mut to = self.address;
+        self.queue.submit(move |stream| {
+            places.into_iter().try_for_each(|(from, bytes)| {
+                // SAFETY: the lengths add up to the host's, and the `Download` keeps both sides until the copies are over.
+                let status =
+                    unsafe { cudarc::driver::sys::cuMemcpyDtoHAsync_v2(to as _, from, bytes, choose(stream).cast()) };
+                to += bytes;
+                status.result().map_err(text)
+            })
+        });
+        Download { copied: Event::record_on(&self.queue, choose), pinned: Some(self), _sources: sources }
+    }
+}
+
+/// Copies to the host that are under way.
+pub struct Download {
+    copied: Event,
+    pinned: Option<Pinned>,
+    _sources: Vec<Buffer>,
+}
+
+impl Download {
+    /// Waits for the values on any thread, shows them to `read`, and returns their memory for the next time.
+    pub fn finish(mut self, read: impl FnOnce(&[f32])) -> Result<Pinned, String> {
+        self.copied.wait()?;
+        failure().map_or(Ok(()), Err)?;
+        let pinned = self.pinned.take().expect("only this takes it");
+        // SAFETY: the copies have written all of it, and the next ones need the `Pinned` itself.
+        read(unsafe { std::slice::from_raw_parts(pinned.address as *const f32, pinned.length) });
+        Ok(pinned)
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        if self.pinned.is_some() {
+            self.copied.wait().ok();
+        }
+    }
 }
 
 impl Drop for Pinned {

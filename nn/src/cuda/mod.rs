@@ -12,7 +12,7 @@ pub use crate::driver::buffers::TreeSum;
 pub use crate::driver::stream::failure;
 pub use event::Event;
 pub use graph::Graph;
-pub use memory::{Pinned, tree_sums};
+pub use memory::{Download, Pinned, tree_sums};
 pub use queue::Queue;
 
 use std::ffi::OsStr;

@@ -90,8 +90,11 @@ pub struct File {
 pub struct Entry {
     /// The parameter's name.
     pub name: String,
-    /// The parameter's shape.
+    /// The parameter's shape, or in a snapshot the length of one rank's part of it.
     pub shape: Vec<usize>,
+    /// Where in the flat parameter that part begins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<usize>,
     /// The hash of the little-endian values. Only weights have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
@@ -190,18 +193,23 @@ impl Checkpoint {
 impl File {
     /// Downloads the file, and verifies its size and hash.
     pub fn download(&self, store: &Store, checkpoint: &Checkpoint) -> Result<Intact<Bytes>> {
-        let File { name, size, .. } = self;
-        let key = checkpoint.key(name);
+        let key = checkpoint.key(&self.name);
         let mut problem = String::new();
         for _ in 0..DOWNLOADS {
-            problem = match store.get(&key)? {
-                None => "is missing".into(),
-                Some(bytes) if bytes.len() as u64 != *size => format!("has {} bytes, not {size}", bytes.len()),
-                Some(bytes) if sha256(&bytes) != self.sha256 => "fails its checksum".into(),
-                Some(bytes) => return Ok(Ok(bytes)),
-            };
+            match store.get(&key)?.ok_or("is missing".into()).and_then(|bytes| self.verified(bytes)) {
+                Ok(bytes) => return Ok(Ok(bytes)),
+                Err(found) => problem = found,
+            }
         }
         Ok(Err(format!("{} {problem}", store.url(&key))))
+    }
+
+    /// The bytes, if they have the file's size and hash. The problem is the end of a sentence about the file.
+    pub fn verified(&self, bytes: Bytes) -> Intact<Bytes> {
+        if bytes.len() as u64 != self.size {
+            return Err(format!("has {} bytes, not {}", bytes.len(), self.size));
+        }
+        if sha256(&bytes) == self.sha256 { Ok(bytes) } else { Err("fails its checksum".into()) }
     }
 }
 

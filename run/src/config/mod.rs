@@ -3,11 +3,13 @@
 mod augmentation;
 mod check;
 mod exclude;
+mod recovery;
 mod schedule;
 pub mod wandb;
 
 pub use augmentation::AugmentationConfig;
 pub use exclude::Excluded;
+pub use recovery::RecoveryConfig;
 pub use wandb::WandbConfig;
 
 use std::collections::BTreeMap;
@@ -249,26 +251,6 @@ pub struct CollectiveConfig {
     pub bucket_mb: f64,
 }
 
-/// The table `recovery`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, Validate)]
-pub struct RecoveryConfig {
-    /// How many restarts without a new checkpoint end the job.
-    #[validate(range(min = 0, max = 1_000_000))]
-    pub max_restarts: usize,
-    /// How long a process may be silent before it counts as dead.
-    #[validate(range(min = 2, max = 86_400))]
-    pub silence_seconds: u64,
-    /// How long a rank may make no progress.
-    #[validate(range(min = 1, max = 86_400))]
-    pub hang_seconds: u64,
-    /// How long a job waits for its nodes.
-    #[validate(range(min = 1, max = 604_800))]
-    pub join_seconds: u64,
-    /// How long saving may take after a stop signal. Slurm warns at most 65,535 s before the time limit.
-    #[validate(range(min = 1, max = 65_535))]
-    pub grace_seconds: u64,
-}
-
 /// The table `cuda`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CudaConfig {
@@ -318,7 +300,8 @@ impl NormLimit {
 impl CheckpointConfig {
     /// The time after a checkpoint from which the next is due, however few steps have passed.
     pub fn interval(&self) -> Option<std::time::Duration> {
-        std::time::Duration::try_from_secs_f64(self.every_seconds).ok().filter(|interval| !interval.is_zero())
+        let interval = std::time::Duration::try_from_secs_f64(self.every_seconds).ok();
+        interval.filter(|interval| !interval.is_zero() && self.every > 0)
     }
 
     /// Whether `checkpoint.keep_every` keeps the checkpoint of this step.
@@ -374,9 +357,15 @@ impl Config {
     pub fn changes_since(&self, earlier: &Config) -> Vec<String> {
         let earlier = earlier.by_key();
         let then = |key: &String| earlier.get(key).unwrap_or(&Value::Null);
-        let shapes_weights = |key: &str| !FREE_TO_CHANGE.iter().any(|free| key.starts_with(free));
-        let changed = self.by_key().into_iter().filter(|(key, value)| shapes_weights(key) && then(key) != value);
+        let changed = self.shaping_weights().into_iter().filter(|(key, value)| then(key) != value);
         changed.map(|(key, value)| format!("{key} was {} and is now {value}", then(&key))).collect()
+    }
+
+    /// The values that leave a mark on the weights, by their dotted keys.
+    pub fn shaping_weights(&self) -> BTreeMap<String, Value> {
+        let mut values = self.by_key();
+        values.retain(|key, _| !FREE_TO_CHANGE.iter().any(|free| key.starts_with(free)));
+        values
     }
 
     /// Every value, by its dotted key.

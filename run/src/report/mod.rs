@@ -65,7 +65,10 @@ pub fn report(runs: &[Run]) -> Result<String> {
     }
     let steps = Axis::new(first as f64, last.max(first + 1) as f64).round_ticks(1.0);
     let sections = SECTIONS.map(|(heading, prefix)| {
-        (heading, Vec::from_iter(charted(&histories, prefix).map(|key| chart(key, &steps, &histories, &statuses))))
+        let charts = charted(&histories, prefix).map(|key| chart(key, &steps, &histories, &statuses));
+        let has_nodes =
+            prefix == "perf/" && statuses.iter().flat_map(|status| &status.node_history).any(|at| at.nodes > 1);
+        (heading, Vec::from_iter(has_nodes.then(|| nodes_chart(&steps, &statuses)).into_iter().chain(charts)))
     });
     render(context! {
         runs => shown_runs, legend => shown_runs, title => names.join(" · "), sections, config => config(runs),
@@ -166,6 +169,28 @@ fn chart(key: &str, steps: &Axis, histories: &[History], statuses: &[Status]) ->
         }
     }
     context! { key, is_logarithmic => chart.y.is_logarithmic, svg => chart.svg() }
+}
+
+/// How many nodes took each step.
+fn nodes_chart(steps: &Axis, statuses: &[Status]) -> Value {
+    let most = statuses.iter().flat_map(|status| &status.node_history).map(|at| at.nodes).max().unwrap_or(1);
+    let nodes = Axis::new(0.0, most as f64 + 0.5).round_ticks(1.0);
+    let mut chart = Chart::new("nodes by step", (800, 400), steps.clone(), nodes);
+    chart.text_size = 22;
+    for (run, status) in statuses.iter().enumerate() {
+        // Steps that were taken again count for the later nodes.
+        let (mut corners, mut end) = (Vec::new(), status.step);
+        for at in status.node_history.iter().rev() {
+            if at.after_step < end {
+                corners.extend([(end, at.nodes), (at.after_step, at.nodes)]);
+                end = at.after_step;
+            }
+        }
+        let points = corners.iter().rev().map(|&(step, nodes)| (step as f64, nodes as f64));
+        let readings = corners.iter().rev().map(|(step, nodes)| format!("step {step}: {nodes}"));
+        chart.add(Mark::Line(3), colour(run), points).readings = readings.collect();
+    }
+    context! { key => "nodes", is_logarithmic => false, svg => chart.svg() }
 }
 
 fn ledger(status: &Status) -> Vec<Value> {

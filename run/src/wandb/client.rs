@@ -39,6 +39,8 @@ const QUOTED_CHARACTERS: usize = 300;
 pub struct UploadFlags {
     pub has_ended: AtomicBool,
     pub is_unreachable: AtomicBool,
+    /// Another process of the job uploads from now on.
+    pub is_replaced: AtomicBool,
 }
 
 pub struct Client {
@@ -148,6 +150,7 @@ impl Client {
 
     /// A refusal is [`Error::BadInput`]. Sets `retry_after` to the pause that the service asks for.
     fn send_once(&self, request: &Request, retry_after: &Cell<Option<Duration>>) -> Result<Vec<u8>> {
+        crate::require!(!self.flags.is_replaced.load(Relaxed), "the job has another leader");
         let answer = self.runtime.block_on(exchange(&self.http, request.try_clone().expect("no body is a stream")));
         let is_unreachable = answer.as_ref().is_err_and(reqwest::Error::is_connect);
         self.flags.is_unreachable.store(is_unreachable, Relaxed);

@@ -50,11 +50,18 @@ impl Uploader {
         let flags = Arc::new(UploadFlags::default());
         let (run, shared, advice) = (run.clone(), flags.clone(), cure.clone());
         let thread = std::thread::spawn(move || {
-            if let Err(error) = follow_job(&run, shared) {
+            if let Err(error) = follow_job(&run, shared.clone())
+                && !shared.is_replaced.load(Relaxed)
+            {
                 tracing::warn!("{error}; training goes on without W&B, and {advice}");
             }
         });
         Some(Uploader { thread, flags, cure })
+    }
+
+    /// Sends no further request, since the job has another leader.
+    pub fn abandon(self) {
+        self.flags.is_replaced.store(true, Relaxed);
     }
 
     /// Call it when the run's end is in the store. It waits for a bounded time.

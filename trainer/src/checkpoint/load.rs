@@ -11,7 +11,7 @@ use lockstep_run::{Error, Result};
 use lockstep_store::Store;
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::job::Supervisor;
+use crate::job::{Job, Supervisor};
 use crate::module::initial_values;
 use crate::replica::{Replica, cut};
 
@@ -28,6 +28,19 @@ pub fn resume(
         }
     }
     if checkpoints.is_empty() { Ok(None) } else { Err(all_damaged(store)) }
+}
+
+/// Loads the job's snapshot, if it has one that is whole. All ranks must call this together.
+pub fn resume_from_snapshot(job: &Job, replica: &mut Replica, supervisor: &dyn Supervisor) -> Result<Option<Progress>> {
+    let Some(snapshot) = &job.snapshot else { return Ok(None) };
+    let device = replica.device.clone();
+    let read = |file: &File| {
+        let unreadable = |error| format!("{} is unreadable ({error})", file.name);
+        let bytes = snapshot.fetch(file, job.cache_patience());
+        Ok(bytes.and_then(|bytes| decode(file, &bytes, &device).map_err(unreadable)))
+    };
+    let is_whole = load_files("snapshot", &snapshot.progress, &snapshot.files, read, replica, supervisor)?;
+    Ok(is_whole.then(|| snapshot.progress.clone()))
 }
 
 /// For a run that has no checkpoint: those that `--init` or a backbone left in it, or else fresh ones from the seed. All ranks must
@@ -51,17 +64,31 @@ pub fn set_first_weights(
 }
 
 fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, supervisor: &dyn Supervisor) -> Result<bool> {
+    let device = replica.device.clone();
+    let read = |file: &File| read(file, store, checkpoint, &device);
+    load_files("checkpoint", &checkpoint.progress, &checkpoint.files, read, replica, supervisor)
+}
+
+/// Returns false, and changes nothing, if any file is damaged. `what` is for the warning.
+fn load_files(
+    what: &str,
+    progress: &Progress,
+    files: &[File],
+    read: impl Fn(&File) -> Result<Intact<Tensor<1>>>,
+    replica: &mut Replica,
+    supervisor: &dyn Supervisor,
+) -> Result<bool> {
     let group = replica.group.clone();
     let device = replica.device.clone();
-    let step = checkpoint.progress.step;
+    let step = progress.step;
     let mut mine = HashMap::new();
     let mut damaged = 0.0;
-    for (index, file) in checkpoint.files.iter().enumerate().skip(group.rank).step_by(group.ranks) {
+    for (index, file) in files.iter().enumerate().skip(group.rank).step_by(group.ranks) {
         supervisor.progressed();
-        match read(file, store, checkpoint, &device)? {
+        match read(file)? {
             Ok(flat) => drop(mine.insert(index, flat)),
             Err(problem) => {
-                tracing::warn!("passing over the damaged checkpoint of step {step}: {problem}");
+                tracing::warn!("passing over the damaged {what} of step {step}: {problem}");
                 damaged = 1.0;
                 break;
             }
@@ -73,16 +100,17 @@ fn load(store: &Store, checkpoint: &Checkpoint, replica: &mut Replica, superviso
     }
     let parameters = replica.indices();
     for state in replica.states() {
-        for (index, file) in checkpoint.files.iter().enumerate().filter(|(_, file)| file.state == state) {
+        for (index, file) in files.iter().enumerate().filter(|(_, file)| file.state == state) {
             let length = file.tensors.iter().map(Entry::elements).sum();
-            for (name, values) in split(file, group.broadcast(mine.remove(&index), index % group.ranks, length)?) {
-                replica.set(state, *parameters.get(&name).expect("the supervisor checked that it fits"), &values);
+            for (entry, values) in split(file, group.broadcast(mine.remove(&index), index % group.ranks, length)?) {
+                let parameter = *parameters.get(&entry.name).expect("the supervisor checked that it fits");
+                replica.set_from(state, parameter, entry.start.unwrap_or(0), &values);
             }
             // This lets go of the file's memory.
             group.join()?;
         }
     }
-    replica.updates = checkpoint.progress.updates;
+    replica.updates = progress.updates;
     Ok(true)
 }
 
@@ -97,7 +125,7 @@ pub fn read_weights(
     for file in checkpoint.files.iter().filter(|file| file.state == state) {
         let flat = read(file, store, checkpoint, device)?;
         let flat = flat.map_err(|problem| Error::BadInput(format!("{problem}; choose another checkpoint with --step")));
-        weights.extend(split(file, flat?));
+        weights.extend(split(file, flat?).map(|(entry, values)| (entry.name.clone(), values)));
     }
     Ok(weights)
 }
@@ -118,10 +146,10 @@ fn decode(listed: &File, bytes: &[u8], device: &Device) -> std::result::Result<T
     Ok(tensor(flat, [length], device))
 }
 
-fn split(file: &File, flat: Tensor<1>) -> impl Iterator<Item = (String, Tensor<1>)> {
+fn split(file: &File, flat: Tensor<1>) -> impl Iterator<Item = (&Entry, Tensor<1>)> {
     let mut end = 0;
     file.tensors.iter().map(move |entry| {
         end += entry.elements();
-        (entry.name.clone(), cut(&flat, end - entry.elements()..end))
+        (entry, cut(&flat, end - entry.elements()..end))
     })
 }

@@ -41,7 +41,7 @@ struct Held {
 }
 
 /// One optimizer state of one segment, on the host. It becomes one file.
-struct Snapshot {
+struct OnHost {
     state: OptimizerState,
     segment: usize,
     values: Vec<f32>,
@@ -82,7 +82,7 @@ impl Saver {
                 let mut upload = |state, values| {
                     let claimed = store.take().map_or_else(|| claim.store(), Ok)?;
                     let store = store.insert(claimed);
-                    files.push(Snapshot { state, segment, values }.upload(&layout, store, &kinds, progress.step)?);
+                    files.push(OnHost { state, segment, values }.upload(&layout, store, &kinds, progress.step)?);
                     supervisor.progressed();
                     Ok::<(), Error>(())
                 };
@@ -139,14 +139,12 @@ pub fn save_first_weights(
             values.resize(layout.place_in(segment, member).start, 0.0);
             values.extend(values_of(&layout.parameters[member])?);
         }
-        files.push(
-            Snapshot { state: OptimizerState::Weights, segment: index, values }.upload(layout, store, &kinds, 0)?,
-        );
+        files.push(OnHost { state: OptimizerState::Weights, segment: index, values }.upload(layout, store, &kinds, 0)?);
     }
     Ok(assemble(vec![RankFiles { progress: Progress::default(), replica: 0, files, kinds }]).remove(0))
 }
 
-impl Snapshot {
+impl OnHost {
     fn upload(self, layout: &Layout, store: &Store, kinds: &[CheckpointKind], step: u64) -> Result<File> {
         let (mut views, mut tensors) = (Vec::new(), Vec::new());
         let segment = &layout.segments[self.segment];
@@ -155,7 +153,7 @@ impl Snapshot {
             let bytes = bytemuck::cast_slice(&self.values[layout.place_in(segment, member)]);
             views.push((name, TensorView::new(Dtype::F32, shape.clone(), bytes).expect("the layout has the shape")));
             let sha256 = (self.state == OptimizerState::Weights).then(|| sha256(bytes));
-            tensors.push(Entry { name: name.clone(), shape: shape.clone(), sha256 });
+            tensors.push(Entry { name: name.clone(), shape: shape.clone(), start: None, sha256 });
         }
         let bytes = Bytes::from(safetensors::serialize(views, None).expect("the views are whole"));
         let (size, sha256) = (bytes.len() as u64, sha256(&bytes));

@@ -15,15 +15,15 @@ use crate::module::compute_type;
 const GIB: f64 = (1 << 30) as f64;
 
 impl Plan<'_> {
-    /// Each thing that was found to be in order, with a line about it.
-    pub fn check(&self) -> Result<Vec<(&'static str, String)>> {
+    /// Each thing that was found to be in order, with a line about it. The job has this many nodes.
+    pub fn check(&self, nodes: usize) -> Result<Vec<(&'static str, String)>> {
         let Config { steps, batch, .. } = self.job.config;
         let ranks = self.job.ranks();
         let millions = self.module.model.parameter_count() as f64 / 1e6;
         let recipe = format!("{millions:.1} M parameters, {steps} steps of {} samples, ranks: {ranks}", batch.global);
         self.backbone()?;
         let mut findings =
-            vec![("config", recipe), ("data", self.read()?), ("run", self.write()?), ("memory", self.memory()?)];
+            vec![("config", recipe), ("data", self.read()?), ("run", self.write()?), ("memory", self.memory(nodes)?)];
         findings.extend(self.libraries()?.map(|finding| ("libraries", finding)));
         Ok(findings)
     }
@@ -88,23 +88,39 @@ impl Plan<'_> {
         state + config.batch.micro * self.module.model.activation_bytes(&self.mixture, compute_type(config.precision))
     }
 
-    /// What a scheduler should set aside of a machine's own memory for one rank. It errs on the high side.
-    pub fn host_bytes(&self, on_gpu: bool) -> usize {
+    /// What a rank of this machine keeps in its own memory, apart from snapshots.
+    pub(super) fn working_bytes(&self) -> usize {
+        if self.job.hardware.gpus > 0 { 2 << 30 } else { self.peak_bytes() }
+    }
+
+    fn snapshot_bytes(&self, nodes: usize, on_gpu: bool) -> usize {
+        if self.job.config.recovery.snapshots { self.job.snapshot_bytes(nodes.min(2), on_gpu) } else { 0 }
+    }
+
+    /// What a scheduler should set aside of a machine's own memory for one rank. It errs on the high side, which also
+    /// leaves room for the larger shares of a job that has lost half of its nodes.
+    pub fn host_bytes(&self, nodes: usize, on_gpu: bool) -> usize {
         // For the program and the loader, and beside a GPU for its driver, NVRTC and NCCL too.
         let fixed = if on_gpu { 4 << 30 } else { 1 << 30 };
         // The weights and the optimizer's state pass through the host when they are loaded and saved.
         let checkpoint = 4 * size_of::<f32>() * self.module.model.parameter_count();
-        fixed + 2 * if on_gpu { checkpoint } else { self.peak_bytes() }
+        fixed + 2 * (self.snapshot_bytes(nodes, on_gpu) + if on_gpu { checkpoint } else { self.peak_bytes() })
     }
 
-    fn memory(&self) -> Result<String> {
+    fn memory(&self, nodes: usize) -> Result<String> {
         let needed = self.peak_bytes() as f64 / GIB;
         let estimate = format!("about {needed:.2} GiB for each rank");
+        // A plan for other machines has no kernels, and is taken to be for GPUs.
+        let on_gpu = self.job.hardware.gpus > 0 || self.job.kernels.is_none();
+        let snapshots = match self.snapshot_bytes(nodes, on_gpu) {
+            0 => String::new(),
+            bytes => format!(", and {:.2} GiB of the host's for its snapshots", bytes as f64 / GIB),
+        };
         let Some((name, bytes)) = (self.job.hardware.gpus > 0).then(|| gpu_model(0)).flatten() else {
-            return Ok(estimate);
+            return Ok(estimate + &snapshots);
         };
         let there = bytes as f64 / GIB;
         require!(needed < there, "the job needs {estimate}, but the {name} has {there:.1}; lower `batch.micro`");
-        Ok(format!("{estimate}, of the {name}'s {there:.1}"))
+        Ok(format!("{estimate}, of the {name}'s {there:.1}{snapshots}"))
     }
 }

@@ -9,13 +9,14 @@ mod pretrained;
 mod start;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use lockstep_collective::Secret;
 use lockstep_dataset::{Dataset, Mixture};
 use lockstep_policy::family::Earlier;
 use lockstep_run::attempt::Attempt;
 use lockstep_run::checkpoint::{Checkpoint, CheckpointKind};
-use lockstep_run::config::{NormLimit, Precision};
+use lockstep_run::config::{Config, NormLimit, Precision};
 use lockstep_run::copying::note_copy;
 use lockstep_run::data::{Data, DatasetIdentity};
 use lockstep_run::description::Description;
@@ -77,6 +78,11 @@ impl Plan<'_> {
         RendezvousStore::new(&self.store, self.job.last_step)
     }
 
+    /// The resolved config.
+    pub fn config(&self) -> &Config {
+        &self.job.config
+    }
+
     /// `None` for a job that goes on from a checkpoint.
     fn backbone(&self) -> Result<Option<Backbone>> {
         if !self.job.checkpoints.is_empty() {
@@ -87,16 +93,17 @@ impl Plan<'_> {
         Backbone::read(&*self.module.model, init.transpose()?.as_ref()).map(Some)
     }
 
-    /// Takes the run over. The job's ranks may start when this returns.
-    pub fn begin(self, rendezvous: Option<Rendezvous>) -> Result<(Job, Writer)> {
+    /// Takes the run over, [after](Lease::take) that attempt. The job's ranks may start when this returns.
+    pub fn begin(self, rendezvous: Option<Rendezvous>, after: Option<u64>) -> Result<(Job, Writer)> {
         // A download may outlast the lease's term, and one that fails must leave no run behind.
         let backbone = self.backbone()?;
+        let working_bytes = self.working_bytes();
         let Plan { request, store, mixture, module, pretrained, notes, job } = self;
         let program = job.hardware.program(job.kernels.clone());
         let mut attempt = Attempt::new(job.run.clone(), job.ranks(), job.last_step, program);
         attempt.rendezvous = rendezvous;
         attempt.run_id = job.run_id.clone();
-        let lease = Lease::take(&store, attempt)?;
+        let lease = Lease::take(&store, attempt, after)?;
         let store = lease.store().clone();
         note_copy(&store, &lease)?;
         // What was read before the lease may be stale after it.
@@ -123,7 +130,9 @@ impl Plan<'_> {
         if let Some(change) = description.changes.last().filter(|_| has_changed) {
             tracing::warn!("the run changes its recipe after step {newest}: {}", change.what.join(", "));
         }
-        if checkpoints.is_empty() || parent.is_some() {
+        // A job that has only changed its leader may go on from a snapshot.
+        let goes_on = after.is_some() && Description::read(&store)?.is_some_and(|earlier| earlier.id == description.id);
+        if (checkpoints.is_empty() || parent.is_some()) && !goes_on {
             // They are of an earlier try, which may have had another config.
             CheckpointKind::Best.delete(&store, 0)?;
             store.delete_below("videos", is_ours).ok();
@@ -133,6 +142,7 @@ impl Plan<'_> {
             config: description.config.clone(),
             changes_after: has_changed.then_some(newest),
             run_id: description.id.clone(),
+            working_bytes,
             ..job
         };
         let units = mixture.datasets().iter().map(Dataset::units).collect();
@@ -230,7 +240,8 @@ impl Request {
             };
         }
         let module = TrainModule::new(source.families(), &config)?;
-        let millions = module.model.parameter_count() as f64 / 1e6;
+        let parameters = module.model.parameter_count();
+        let millions = parameters as f64 / 1e6;
         let remark = module.model.remark().map_or(String::new(), |remark| format!(" ({remark})"));
         let Start { description, checkpoints, .. } =
             self.start(&store, &module, &mixture, pretrained.as_ref(), kernels.as_ref())?;
@@ -238,7 +249,12 @@ impl Request {
         let job = Job {
             model_size: format!("{millions:.1} M parameters{remark}"),
             needs_matmul: !config.cuda.fused || module.model.needs_burn_matmul(),
+            attempt: 0,
             checkpoints,
+            snapshot: None,
+            unsaved_for: Duration::ZERO,
+            state_bytes: (3 + usize::from(config.optimizer.ema_decay > 0.0)) * size_of::<f32>() * parameters,
+            working_bytes: 0,
             has_first_weights: description.init.is_some() || module.model.has_pretrained(),
             borrowed_at: description.borrowed_at(),
             changes_after: None,

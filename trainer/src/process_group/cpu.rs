@@ -1,7 +1,7 @@
 //! Collectives on CPUs, on a thread that holds the rank's TCP or MPI communicator.
 
-use std::sync::mpsc;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, mpsc};
 
 use burn::tensor::Device;
 use lockstep_collective::Communicator;
@@ -9,7 +9,7 @@ use lockstep_collective::plan::{Hop, Sum};
 use lockstep_nn::Buffer;
 use lockstep_run::Result;
 
-use super::{Backend, ProcessGroup, Wait, equal_slices};
+use super::{Backend, Download, Downloader, ProcessGroup, Show, Wait, equal_slices};
 
 type Work = Box<dyn FnOnce(&mut Communicator, &mut [&mut [f32]]) -> lockstep_collective::Result<()> + Send>;
 
@@ -94,5 +94,16 @@ impl Backend for Cpu {
 
     fn check(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn downloader(self: Arc<Self>, buffers: Vec<Buffer>) -> Result<Box<dyn Downloader>> {
+        Ok(Box::new(buffers))
+    }
+}
+
+impl Downloader for Vec<Buffer> {
+    fn begin(&mut self, show: Show) -> Option<Download> {
+        self.iter().enumerate().for_each(|(index, buffer)| show(index, &buffer.lock()));
+        None
     }
 }

@@ -10,11 +10,11 @@ use lockstep_collective::nccl::{Call, Nccl, Watchdog};
 use lockstep_collective::plan::{Area, Hop, Region, Sum};
 use lockstep_collective::{Topology, plan, share};
 use lockstep_nn::Buffer;
-use lockstep_nn::cuda::{Event, Queue, tree_sums};
+use lockstep_nn::cuda::{Event, Pinned, Queue, tree_sums};
 use lockstep_nn::cuda::{Stream, TreeSum};
 use lockstep_run::{Error, Result};
 
-use super::{Backend, ProcessGroup, Wait, equal_slices};
+use super::{Backend, Download, Downloader, ProcessGroup, Show, Wait, equal_slices};
 use crate::hardware::Hardware;
 
 struct Gpu {
@@ -229,6 +229,43 @@ impl Backend for Gpu {
 
     fn check(&self) -> Result<()> {
         check(self.nccl.as_deref())
+    }
+
+    fn downloader(self: Arc<Self>, buffers: Vec<Buffer>) -> Result<Box<dyn Downloader>> {
+        // The driver allocates no empty memory, and a rank may hold nothing but padding.
+        if buffers.is_empty() {
+            return Ok(Box::new(buffers));
+        }
+        let pinned = Pinned::new(&self.queue, buffers.iter().map(Buffer::length).sum()).map_err(Error::of_gpu)?;
+        Ok(Box::new(GpuDownloader { gpu: self, buffers, pinned: Arc::new(Some(pinned).into()) }))
+    }
+}
+
+/// Copies on the side stream, which the passes' stream joins before the next update.
+struct GpuDownloader {
+    gpu: Arc<Gpu>,
+    buffers: Vec<Buffer>,
+    /// `None` while a copy is under way, and after one has failed.
+    pinned: Arc<Mutex<Option<Pinned>>>,
+}
+
+impl Downloader for GpuDownloader {
+    fn begin(&mut self, _: Show) -> Option<Download> {
+        let (side, buffers, place) = (self.gpu.side, self.buffers.clone(), self.pinned.clone());
+        self.gpu.beside(Vec::new(), buffers.clone());
+        let pinned = place.lock().expect("a panic ends the rank").take();
+        let download = pinned.map(|pinned| pinned.begin_download(buffers.clone(), move |_| side.raw()));
+        Some(Box::new(move |show| {
+            let download = download.ok_or("an earlier copy to the host has failed".to_owned());
+            let show_each = |mut values: &[f32]| {
+                for (index, buffer) in buffers.iter().enumerate() {
+                    show(index, values.split_off(..buffer.length()).expect("it has room for all"));
+                }
+            };
+            let pinned = download.and_then(|download| download.finish(show_each)).map_err(Error::of_gpu)?;
+            *place.lock().expect("a panic ends the rank") = Some(pinned);
+            Ok(())
+        }))
     }
 }
 

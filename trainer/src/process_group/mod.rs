@@ -41,7 +41,20 @@ trait Backend: Send + Sync {
     fn mark(&self) -> Wait;
 
     fn check(&self) -> Result<()>;
+
+    fn downloader(self: Arc<Self>, buffers: Vec<Buffer>) -> Result<Box<dyn Downloader>>;
 }
+
+/// Shows the host some buffers of f32 as they are between two steps, again and again.
+pub(crate) trait Downloader {
+    /// On the CPU it calls `show` at once. A GPU copies beside the next passes, and returns the wait for that, which
+    /// must be over before the next call.
+    fn begin(&mut self, show: Show) -> Option<Download>;
+}
+
+/// Gets each buffer's index and values.
+pub(crate) type Show<'a> = &'a mut dyn FnMut(usize, &[f32]);
+pub(crate) type Download = Box<dyn FnOnce(Show) -> Result<()> + Send>;
 
 type Wait = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -106,6 +119,11 @@ impl ProcessGroup {
     /// Whether all that a GPU has finished went well.
     pub(crate) fn check(&self) -> Result<()> {
         self.backend.check()
+    }
+
+    /// For buffers that only an update changes.
+    pub(crate) fn downloader(&self, buffers: Vec<Buffer>) -> Result<Box<dyn Downloader>> {
+        self.backend.clone().downloader(buffers)
     }
 
     /// Every rank's f32 `mine`, joined in rank order on rank `to`. Rank `r` gives `lengths[r]` values.

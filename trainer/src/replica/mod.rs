@@ -13,6 +13,7 @@ pub(crate) use bucketer::Bucketer;
 pub use gradients::Gradients;
 pub use layout::Layout;
 pub(crate) use layout::{Segment, cut};
+pub(crate) use state::Piece;
 pub use stats::{Totals, Wish};
 
 use std::sync::Arc;

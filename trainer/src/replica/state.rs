@@ -13,6 +13,15 @@ use super::layout::{Segment, cut};
 use super::shard::overlap;
 use crate::process_group::Pending;
 
+/// The part of a parameter that lies in one rank's slice of a bucket.
+pub(crate) struct Piece {
+    pub parameter: usize,
+    /// Where in the parameter it begins.
+    pub start: usize,
+    /// Its elements among those of the slice.
+    pub range: Range<usize>,
+}
+
 impl Replica {
     /// Must be called before the weights are set.
     pub(crate) fn keep_ema(&mut self) {
@@ -40,7 +49,13 @@ impl Replica {
 
     /// Sets one state of a parameter. The EMA begins at the weights.
     pub(crate) fn set(&mut self, state: OptimizerState, parameter: usize, values: &Tensor<1>) {
-        let (bucket, range) = self.layout.place(parameter);
+        self.set_from(state, parameter, 0, values);
+    }
+
+    /// The same for the parameter's elements from `start` on, as many as there are values.
+    pub(crate) fn set_from(&mut self, state: OptimizerState, parameter: usize, start: usize, values: &Tensor<1>) {
+        let (bucket, whole) = self.layout.place(parameter);
+        let range = whole.start + start..whole.start + start + values.dims()[0];
         self.shards[bucket].set(state, &range, values);
         if state == OptimizerState::Weights && self.keeps_ema() {
             self.shards[bucket].set(OptimizerState::Ema, &range, values);
@@ -93,6 +108,20 @@ impl Replica {
     pub(crate) fn snapshot(&self, segment: &Segment) -> (Tensor<1>, bool) {
         let shard = &self.shards[segment.bucket];
         (shard.weights.slice(segment.range.clone()).snapshot(), shard.is_replicated(OptimizerState::Weights))
+    }
+
+    /// This rank's slices of a state in f32, but for those that are only padding.
+    pub(crate) fn own_slices(&self, state: OptimizerState) -> impl Iterator<Item = (Buffer, Vec<Piece>)> {
+        let slices = self.shards.iter().zip(&self.layout.buckets).map(move |(shard, bucket)| {
+            let piece = |&parameter: &usize| {
+                let (_, whole) = self.layout.place(parameter);
+                let own = Some(overlap(&whole, &shard.own)).filter(|own| !own.is_empty())?;
+                let range = own.start - shard.own.start..own.end - shard.own.start;
+                Some(Piece { parameter, start: own.start - whole.start, range })
+            };
+            (shard.own_of(state, &shard.own), Vec::from_iter(bucket.members.iter().filter_map(piece)))
+        });
+        slices.filter(|(_, pieces)| !pieces.is_empty())
     }
 
     /// A segment of a state as it is now, on rank `to` alone. All ranks must ask together.

@@ -21,6 +21,8 @@ const ALIGNMENT: usize = 4;
 pub enum Wish {
     /// Just the next step.
     GoOn,
+    /// A snapshot.
+    Snapshot,
     /// A checkpoint.
     Save,
     /// A checkpoint, and no further step.
@@ -143,7 +145,7 @@ impl StepStats {
         let all_samples = self.reports.iter().sum::<usize>() * samples;
         losses.iter_mut().for_each(|sum| *sum /= all_samples as f64);
         let is_wished = |wish: &Wish| rows().any(|row| row[0] == f32::from(*wish as u8));
-        let wish = [Wish::Stop, Wish::Save].into_iter().find(is_wished).unwrap_or(Wish::GoOn);
+        let wish = [Wish::Stop, Wish::Save, Wish::Snapshot].into_iter().find(is_wished).unwrap_or(Wish::GoOn);
         Totals { grad_norm: f64::sqrt(squares), losses, counts, wish }
     }
 }

@@ -1,0 +1,152 @@
+//! A job that loses nodes, its leader among them, and takes others in.
+
+use std::time::Duration;
+
+use rustix::process::{Signal, kill_process};
+use serde_json::Value;
+
+use crate::lab::{ENDLESS, Lab, Running, in_order, wait_until};
+use crate::nodes::node;
+use crate::snapshots::{IN_MEMORY, UNSAVED, last_restart, next_snapshot};
+
+fn start(lab: &Lab, index: usize, count: usize, flags: &str) -> Running {
+    let flags = format!("{ENDLESS} {UNSAVED} --set recovery.replace_seconds=1 {flags}");
+    node(lab, index, count, &flags, &[("LOCKSTEP_NODE", &format!("n{index}"))])
+}
+
+fn lose(node: Running) {
+    let ranks = node.ranks();
+    node.kill(&ranks);
+}
+
+/// Waits for the run's own log, which goes on whoever leads.
+#[track_caller]
+fn then(lab: &Lab, texts: &[&str]) {
+    wait_until(&texts.join(", then "), || {
+        std::thread::sleep(Duration::from_millis(200));
+        in_order(&lab.run("logs run").stdout, texts)
+    });
+}
+
+fn stop(nodes: impl IntoIterator<Item = Running>) {
+    let nodes = Vec::from_iter(nodes);
+    nodes[0].signal(Signal::TERM);
+    nodes.into_iter().for_each(|node| drop(node.finish().exited(75)));
+}
+
+fn counts(lab: &Lab) -> Vec<u64> {
+    let count = |change: &Value| change["nodes"].as_u64().unwrap();
+    lab.status("run")["node_history"].as_array().unwrap().iter().map(count).collect()
+}
+
+#[test]
+fn a_job_shrinks_outlives_its_leader_and_grows_back() {
+    let lab = Lab::new();
+    let [first, second, third, fourth] = [0, 1, 2, 3].map(|index| start(&lab, index, 4, "--ranks 2"));
+    let kept = next_snapshot(&lab);
+    lose(third);
+    then(&lab, &["ranks 4 to 5 on n2 is gone", "going on with 3 of 4 nodes: n0, n1, n3", IN_MEMORY]);
+    assert!(last_restart(&lab)["resumed_from"].as_u64().unwrap() >= kept);
+
+    let kept = next_snapshot(&lab);
+    // The metrics of this time are in no store yet.
+    std::thread::sleep(Duration::from_secs(2));
+    lose(first);
+    then(&lab, &["leads the job from now on", "going on with 2 of 4 nodes: n1, n3", IN_MEMORY]);
+    assert!(last_restart(&lab)["resumed_from"].as_u64().unwrap() >= kept);
+
+    let [first, third] = [0, 2].map(|index| start(&lab, index, 4, "--ranks 1"));
+    then(&lab, &["has joined", "going on with 4 of 4 nodes", "samples/s"]);
+    stop([first, second, third, fourth]);
+    lab.assert_undisturbed("run", "");
+
+    let (status, counts) = (lab.status("run"), counts(&lab));
+    assert_eq!((&counts[..3], counts.last(), &status["nodes"]), (&[4, 3, 2][..], Some(&4), &4.into()));
+    let lost = |restart: &Value| restart["step"].as_u64().unwrap() - restart["resumed_from"].as_u64().unwrap();
+    let restarts = status["restart_causes"].as_array().unwrap();
+    assert_eq!(status["steps_lost"], restarts[..2].iter().map(lost).sum::<u64>(), "{status}");
+    let text = lab.ok("status run").stdout;
+    assert!(in_order(&text, &["4 (4 from step 1, 3 from step", "steps lost", "the leader on"]), "{text}");
+    lab.ok("report run --out report.html");
+    assert!(in_order(&lab.read("report.html"), &["steps lost", "nodes by step", ", in memory"]));
+}
+
+#[test]
+fn with_too_few_nodes_a_job_saves_what_it_has_and_waits() {
+    let lab = Lab::new();
+    let start = |index| start(&lab, index, 3, "--set recovery.min_nodes=3");
+    let [mut leader, second, third] = [0, 1, 2].map(start);
+    let kept = next_snapshot(&lab);
+    lose(third);
+    leader.wait_for_all(&["is gone", "from memory", "saved step"]);
+    let saved = lab.status("run")["checkpoint_step"].as_u64().unwrap();
+    assert!(saved >= kept && lab.metrics("run").len() as u64 == saved);
+
+    let third = start(2);
+    leader.wait_for_all(&["saved step", &format!("resuming from step {saved}"), "samples/s"]);
+    stop([leader, second, third]);
+    lab.assert_undisturbed("run", "");
+}
+
+#[test]
+fn a_leader_that_was_frozen_writes_nothing_more_and_follows_its_successor() {
+    let lab = Lab::new();
+    let [mut first, mut second] = [0, 1].map(|index| start(&lab, index, 2, "--set recovery.silence_seconds=5"));
+    next_snapshot(&lab);
+    first.signal(Signal::STOP);
+    second.wait_for_all(&["has gone silent", "leads the job from now on", IN_MEMORY, "saved step"]);
+    let own_files =
+        || ["attempts/000001.json", "metrics/000001-00000001.jsonl"].map(|key| lab.read(&format!("run/{key}")));
+    let before = own_files();
+    first.signal(Signal::CONT);
+    first.wait_for_all(&["has taken the lead", "the leader, number 1"]);
+    second.wait_for_all(&["n0 has joined", "going on with 2 of 2 nodes", "samples/s"]);
+    stop([first, second]);
+    assert_eq!(own_files(), before);
+    lab.assert_undisturbed("run", "");
+}
+
+#[test]
+fn a_job_starts_with_the_nodes_that_come_even_without_number_0() {
+    let lab = Lab::new();
+    let [second, third] = [1, 2].map(|index| node(&lab, index, 3, "", &[]));
+    let logs = [second, third].map(|node| node.finish().exited(0).stderr).concat();
+    assert!(logs.contains("going on with 2 of 3 nodes"), "{logs}");
+    lab.train("whole", "");
+    lab.assert_same("whole", "run");
+}
+
+#[test]
+fn a_node_that_keeps_failing_is_left_out_until_the_job_needs_it() {
+    let lab = Lab::new();
+    let flags = "--set batch.global=2 --set recovery.snapshots=false --set recovery.max_restarts=2";
+    let [mut leader, mut second] = [0, 1].map(|index| start(&lab, index, 2, flags));
+    for faults in 1..=3 {
+        leader.wait_for_all(&[&["restarting"; 2][..faults - 1], &["samples/s"]].concat());
+        kill_process(second.ranks()[0], Signal::KILL).unwrap();
+    }
+    leader.wait_for_all(&["n1 keeps failing", "going on with 1 of 2 nodes: n0", "samples/s"]);
+    assert!(second.ranks().is_empty());
+    lose(leader);
+    second.wait_for_all(&["going on with 1 of 2 nodes: n1", "samples/s"]);
+    stop([second]);
+    lab.assert_undisturbed("run", "--set batch.global=2");
+}
+
+#[test]
+fn a_node_that_stays_slow_is_left_out() {
+    let lab = Lab::new();
+    let [mut leader, second, third] = [0, 1, 2].map(|index| start(&lab, index, 3, "--set batch.global=24"));
+    leader.wait_for("samples/s");
+    let slow = second.ranks()[0];
+    wait_until("the verdict", || {
+        kill_process(slow, Signal::STOP).ok();
+        std::thread::sleep(Duration::from_millis(40));
+        kill_process(slow, Signal::CONT).ok();
+        leader.log().contains("the job is faster without it")
+    });
+    leader.wait_for_all(&["n1 takes", "n1 is left out", "going on with 2 of 3 nodes: n0, n2", "samples/s"]);
+    stop([second, leader, third]);
+    assert_eq!(lab.status("run")["steps_lost"], 0);
+    lab.assert_undisturbed("run", "--set batch.global=24");
+}
