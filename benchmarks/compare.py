@@ -15,6 +15,7 @@ from typing import Any
 
 import importing
 import slow_proxy
+import snapshots
 import watching
 
 HERE = Path(__file__).resolve().parent
@@ -192,6 +193,13 @@ class Comparison:
         paused = ours["save_call_seconds"] + copying
         self.row("fact_base: seconds paused by a checkpoint / torch.save's", paused, theirs["seconds"], most=0.2)
 
+    def snapshots(self) -> None:
+        for preset, count in (("fact_tiny", 10 * self.rounds), ("fact_small", self.rounds)):
+            cost = snapshots.cost(self.lockstep, preset, count)
+            what = f"{preset}: a snapshot's seconds / those of the steps between two"
+            self.row(what, cost["seconds"], cost["seconds_between"], most=0.02, least=-1)
+            self.row(f"{preset}: steps between two snapshots", cost["steps_between"])
+
     def collective(self) -> None:
         for ranks in (2, 8):
             sides = partial(self.ours, "collective", "--ranks", ranks), partial(peer, "gloo.py", ranks, 100)
@@ -282,7 +290,7 @@ class Comparison:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["step", "loader", "checkpoint", "collective", "imports", "logging", "latency", "serving", "baselines"]
-    parts += ["arrays", "gpu", "gpu_latency", "gpu_baselines"]
+    parts += ["snapshots", "arrays", "gpu", "gpu_latency", "gpu_baselines"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
     parser.add_argument("--rounds", type=int, default=3)

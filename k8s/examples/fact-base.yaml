@@ -52,7 +52,10 @@ data:
     recovery.hang_seconds = 300
     recovery.join_seconds = 1200
     recovery.max_restarts = 3
-    recovery.silence_seconds = 20
+    recovery.min_nodes = 0
+    recovery.replace_seconds = 3
+    recovery.silence_seconds = 10
+    recovery.snapshots = true
     seed = 0
     steps = 100000
     wandb.entity = ""
@@ -88,6 +91,9 @@ spec:
   parallelism: 4
   # When the job gives up, each of its pods counts as a failure.
   backoffLimit: 8
+  # A pod succeeds only once the run has. The Job then waits for none that is pending, or on a dead node.
+  successPolicy:
+    rules: [{succeededCount: 1}]
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:

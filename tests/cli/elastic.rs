@@ -5,9 +5,9 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use crate::lab::{ENDLESS, Lab, Running, in_order, wait_until};
+use crate::lab::{ENDLESS, IN_MEMORY, Lab, Running, UNSAVED, in_order, wait_until};
 use crate::nodes::node;
-use crate::snapshots::{IN_MEMORY, UNSAVED, last_restart, next_snapshot};
+use crate::snapshots::last_restart;
 
 fn start(lab: &Lab, index: usize, count: usize, flags: &str) -> Running {
     let flags = format!("{ENDLESS} {UNSAVED} --set recovery.replace_seconds=1 {flags}");
@@ -17,15 +17,6 @@ fn start(lab: &Lab, index: usize, count: usize, flags: &str) -> Running {
 fn lose(node: Running) {
     let ranks = node.ranks();
     node.kill(&ranks);
-}
-
-/// Waits for the run's own log, which goes on whoever leads.
-#[track_caller]
-fn then(lab: &Lab, texts: &[&str]) {
-    wait_until(&texts.join(", then "), || {
-        std::thread::sleep(Duration::from_millis(200));
-        in_order(&lab.run("logs run").stdout, texts)
-    });
 }
 
 fn stop(nodes: impl IntoIterator<Item = Running>) {
@@ -43,20 +34,20 @@ fn counts(lab: &Lab) -> Vec<u64> {
 fn a_job_shrinks_outlives_its_leader_and_grows_back() {
     let lab = Lab::new();
     let [first, second, third, fourth] = [0, 1, 2, 3].map(|index| start(&lab, index, 4, "--ranks 2"));
-    let kept = next_snapshot(&lab);
+    let kept = lab.next_snapshot("run");
     lose(third);
-    then(&lab, &["ranks 4 to 5 on n2 is gone", "going on with 3 of 4 nodes: n0, n1, n3", IN_MEMORY]);
+    lab.wait_for_log("run", &["ranks 4 to 5 on n2 is gone", "going on with 3 of 4 nodes: n0, n1, n3", IN_MEMORY]);
     assert!(last_restart(&lab)["resumed_from"].as_u64().unwrap() >= kept);
 
-    let kept = next_snapshot(&lab);
+    let kept = lab.next_snapshot("run");
     // The metrics of this time are in no store yet.
     std::thread::sleep(Duration::from_secs(2));
     lose(first);
-    then(&lab, &["leads the job from now on", "going on with 2 of 4 nodes: n1, n3", IN_MEMORY]);
+    lab.wait_for_log("run", &["leads the job from now on", "going on with 2 of 4 nodes: n1, n3", IN_MEMORY]);
     assert!(last_restart(&lab)["resumed_from"].as_u64().unwrap() >= kept);
 
     let [first, third] = [0, 2].map(|index| start(&lab, index, 4, "--ranks 1"));
-    then(&lab, &["has joined", "going on with 4 of 4 nodes", "samples/s"]);
+    lab.wait_for_log("run", &["has joined", "going on with 4 of 4 nodes", "samples/s"]);
     stop([first, second, third, fourth]);
     lab.assert_undisturbed("run", "");
 
@@ -76,7 +67,7 @@ fn with_too_few_nodes_a_job_saves_what_it_has_and_waits() {
     let lab = Lab::new();
     let start = |index| start(&lab, index, 3, "--set recovery.min_nodes=3");
     let [mut leader, second, third] = [0, 1, 2].map(start);
-    let kept = next_snapshot(&lab);
+    let kept = lab.next_snapshot("run");
     lose(third);
     leader.wait_for_all(&["is gone", "from memory", "saved step"]);
     let saved = lab.status("run")["checkpoint_step"].as_u64().unwrap();
@@ -92,7 +83,7 @@ fn with_too_few_nodes_a_job_saves_what_it_has_and_waits() {
 fn a_leader_that_was_frozen_writes_nothing_more_and_follows_its_successor() {
     let lab = Lab::new();
     let [mut first, mut second] = [0, 1].map(|index| start(&lab, index, 2, "--set recovery.silence_seconds=5"));
-    next_snapshot(&lab);
+    lab.next_snapshot("run");
     first.signal(Signal::STOP);
     second.wait_for_all(&["has gone silent", "leads the job from now on", IN_MEMORY, "saved step"]);
     let own_files =

@@ -20,6 +20,26 @@ fn the_slurm_script_asks_for_32_gpus_and_passes_options_through() {
 }
 
 #[test]
+fn a_job_that_can_do_without_a_node_asks_its_scheduler_not_to_end_it() {
+    let lab = Lab::empty();
+    let submit = |flags: &str| lab.run(&format!("submit {flags} fact_base --data data --run run --dry-run"));
+    for range in ["--nodes 2:4", "--nodes 2-4", "--sbatch=--nodes=2-4"] {
+        let script = submit(&format!("slurm {range}")).exited(0).stdout;
+        for part in ["#SBATCH --nodes=2-4\n", "#SBATCH --no-kill\n", "srun --no-kill", "recovery.min_nodes = 2\n"] {
+            assert!(script.contains(part), "{part} is not in {script}");
+        }
+    }
+    let manifests = submit("k8s --nodes 1:3").exited(0).stdout;
+    assert!(["parallelism: 3", "succeededCount: 1", "min_nodes = 1"].iter().all(|part| manifests.contains(part)));
+
+    let rigid = submit("slurm --nodes 4:4").exited(0).stdout;
+    assert!(rigid.contains("srun --kill-on-bad-exit --export") && !rigid.contains("no-kill"));
+    submit("k8s --nodes 4:2").failed(2, &["smaller number comes first", "2:4"]);
+    ["0:4", "2:", "two", "1:2:3"].iter().for_each(|nodes| submit(&format!("k8s --nodes {nodes}")).failed(2, &["2:4"]));
+    submit("slurm --nodes 2 --set recovery.min_nodes=3").failed(2, &["`recovery.min_nodes` is 3", "--nodes"]);
+}
+
+#[test]
 fn text_that_would_become_a_directive_is_refused() {
     let lab = Lab::empty();
     for option in

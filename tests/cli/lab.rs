@@ -12,6 +12,10 @@ use tempfile::{NamedTempFile, TempDir};
 pub const LOCKSTEP: &str = env!("CARGO_BIN_EXE_lockstep");
 /// A schedule whose end no test reaches.
 pub const ENDLESS: &str = "--steps 100000";
+/// No checkpoint falls due.
+pub const UNSAVED: &str = "--set checkpoint.every=99999";
+/// What the log says of a restart from a snapshot.
+pub const IN_MEMORY: &str = "which was kept in memory";
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -153,6 +157,33 @@ impl Lab {
             Value::Object(metrics)
         };
         self.ok(&format!("metrics {run}")).stdout.lines().map(parse).collect()
+    }
+
+    /// Waits for the run's own log, which goes on whoever leads the job.
+    #[track_caller]
+    pub fn wait_for_log(&self, run: &str, texts: &[&str]) {
+        wait_until(&texts.join(", then "), || {
+            std::thread::sleep(Duration::from_millis(300));
+            in_order(&self.run(&format!("logs {run}")).stdout, texts)
+        });
+    }
+
+    /// Waits for a whole snapshot beyond all steps that are stored now, and returns its step.
+    #[track_caller]
+    pub fn next_snapshot(&self, run: &str) -> u64 {
+        let following = || {
+            let rows = self.run(&format!("metrics {run}")).stdout;
+            let rows = rows.lines().filter(|line| line.contains("perf/snapshot_seconds"));
+            Vec::from_iter(rows.map(|line| serde_json::from_str::<Value>(line).unwrap()["step"].as_u64().unwrap()))
+        };
+        let (before, mut steps) = (following().len(), Vec::new());
+        // No snapshot begins until the one before it is whole.
+        wait_until("two snapshots", || {
+            std::thread::sleep(Duration::from_millis(300));
+            steps = following();
+            steps.len() >= before + 2
+        });
+        steps[steps.len() - 2] - 1
     }
 
     /// Two runs must have the same weights, and have logged the same values at every step.

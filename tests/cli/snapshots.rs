@@ -6,30 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
-use crate::lab::{ENDLESS, Lab, Running, train, wait_until};
-
-/// No checkpoint falls due.
-pub const UNSAVED: &str = "--set checkpoint.every=99999";
-pub const IN_MEMORY: &str = "which was kept in memory";
-
-/// The stored steps that follow a snapshot. Each but the first shows that the snapshot before it was whole.
-pub fn after_snapshots(lab: &Lab) -> Vec<u64> {
-    let rows = lab.run("metrics run").stdout;
-    let rows = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    rows.filter(|row| row.get("perf/snapshot_seconds").is_some()).map(|row| row["step"].as_u64().unwrap()).collect()
-}
-
-/// Waits for a whole snapshot beyond all that is stored now, and returns its step.
-pub fn next_snapshot(lab: &Lab) -> u64 {
-    let before = after_snapshots(lab).len();
-    let mut steps = Vec::new();
-    wait_until("two snapshots", || {
-        std::thread::sleep(std::time::Duration::from_millis(300));
-        steps = after_snapshots(lab);
-        steps.len() >= before + 2
-    });
-    steps[steps.len() - 2] - 1
-}
+use crate::lab::{ENDLESS, IN_MEMORY, Lab, Running, UNSAVED, train, wait_until};
 
 pub fn last_restart(lab: &Lab) -> Value {
     lab.status("run")["restart_causes"].as_array().unwrap().last().unwrap().clone()
@@ -46,7 +23,7 @@ fn ranks_go_on_from_memory_however_often_they_die_before_the_first_checkpoint() 
     let mut job =
         lab.start(&train("run", &format!("{ENDLESS} {recipe} {UNSAVED} --ranks 3 --set recovery.max_restarts=1")));
     for restarts in 1..=2 {
-        let kept = next_snapshot(&lab);
+        let kept = lab.next_snapshot("run");
         kill_a_rank(&job);
         job.wait_for_all(&[IN_MEMORY, "samples/s"].repeat(restarts));
         wait_until("the restart's record", || last_restart(&lab)["from_snapshot"] == true);
@@ -70,7 +47,7 @@ fn a_run_that_resumes_from_memory_has_the_same_weights_best_and_kept_checkpoints
     let mut restarts = 0;
     // A checkpoint may be newer than the last snapshot.
     while !job.log().contains(IN_MEMORY) {
-        next_snapshot(&lab);
+        lab.next_snapshot("run");
         kill_a_rank(&job);
         restarts += 1;
         job.wait_for_all(&["resuming", "samples/s"].repeat(restarts));
@@ -87,7 +64,7 @@ fn a_run_that_resumes_from_memory_has_the_same_weights_best_and_kept_checkpoints
 fn a_job_that_gives_up_first_saves_its_snapshot() {
     let lab = Lab::new();
     let job = lab.start(&train("run", &format!("{ENDLESS} {UNSAVED} --ranks 2 --set recovery.max_restarts=0")));
-    let kept = next_snapshot(&lab);
+    let kept = lab.next_snapshot("run");
     kill_a_rank(&job);
     job.finish().says_once(&["from memory"]).failed(1, &["rank 1 on", "SIGKILL"]);
     let status = lab.status("run");
@@ -119,7 +96,7 @@ fn restarts_do_not_put_off_the_checkpoint_that_the_clock_asks_for() {
 fn strangers_at_a_supervisors_ports_get_no_more_than_a_challenge() {
     let lab = Lab::new();
     let mut job = lab.start(&train("run", &format!("{ENDLESS} {UNSAVED} --ranks 2")));
-    next_snapshot(&lab);
+    lab.next_snapshot("run");
     let process = format!("/proc/{}", job.id().as_raw_nonzero());
     let files = std::fs::read_dir(format!("{process}/fd")).unwrap().flatten();
     let sockets = Vec::from_iter(files.filter_map(|file| Some(file.path().read_link().ok()?.display().to_string())));

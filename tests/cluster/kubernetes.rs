@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order};
+use crate::lab::{ENDLESS, IN_MEMORY, LOCKSTEP, Lab, UNSAVED, children};
 use crate::{AWKWARD, assert_swept, poll, s3, sweep_flags, synth, testbed, upload_recording, variable};
 
 const IMAGE: &str = "lockstep:test";
@@ -58,10 +59,18 @@ impl<'a> Job<'a> {
         self.pods().into_iter().find(is_it).map(|pod| pod["metadata"]["name"].as_str().unwrap().into())
     }
 
-    #[track_caller]
-    fn leader_says(&self, texts: &[&str]) {
-        let log = || self.running(0).map_or(String::new(), |pod| self.kubectl(&format!("logs {pod}")));
-        poll(&texts.join(", then "), || in_order(&log(), texts));
+    /// Signals a pod's supervisor and its ranks from outside, as no probe or kubelet would.
+    fn signal(&self, index: usize, signal: Signal) {
+        let uid = self.kubectl(&format!("get job {} -o jsonpath={{.metadata.uid}}", self.name));
+        let marks = [format!("LOCKSTEP_JOB={uid}\0"), format!("JOB_COMPLETION_INDEX={index}\0")];
+        let is_it = |entry: &std::fs::DirEntry| {
+            let read = |name| std::fs::read_to_string(entry.path().join(name)).unwrap_or_default();
+            read("cmdline").starts_with("lockstep\0train") && marks.iter().all(|mark| read("environ").contains(mark))
+        };
+        let process = std::fs::read_dir("/proc").unwrap().flatten().find(is_it).unwrap();
+        let supervisor = Pid::from_raw(process.file_name().to_str().unwrap().parse().unwrap()).unwrap();
+        children(supervisor).into_iter().for_each(|(rank, _)| kill_process(rank, signal).unwrap());
+        kill_process(supervisor, signal).unwrap();
     }
 
     #[track_caller]
@@ -82,34 +91,45 @@ impl Drop for Job<'_> {
 
 #[test]
 #[ignore = "run tests/cluster/run"]
-fn pods_that_are_deleted_or_evicted_are_replaced_and_rejoin_the_survivors() {
+fn pods_go_on_without_one_that_is_silent_evicted_or_pending_and_take_in_its_replacement() {
     let (lab, run) = (Lab::new(), s3("run"));
     let mut job = Job::prepare(&lab, "rejoining");
-    let flags =
-        format!("--data {} --run {run} {ENDLESS} --nodes 2 --gpus-per-node 2 --set checkpoint.every=20", synth(&lab));
+    let flags = format!("--data {} --run {run} {ENDLESS} {UNSAVED} --ranks 1", synth(&lab));
     job.submit(&flags);
-    job.leader_says(&["4 CPU ranks on 2 nodes", "saved step"]);
+    let mut story = Vec::new();
+    let mut then = |texts: &[&'static str]| {
+        story.extend(texts);
+        lab.wait_for_log(&run, &story);
+    };
+    poll("four nodes", || lab.run(&format!("status {run} --json")).stdout.contains(r#""ranks":4,"nodes":4"#));
     lab.run(&job.command(&flags)).failed(2, &["has not ended"]);
 
-    let [leader, follower] = [0, 1].map(|index| job.running(index).unwrap());
-    lab.write(
-        "eviction",
-        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": follower}}).to_string(),
-    );
-    job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{follower}/eviction -f eviction"));
-    job.leader_says(&["saving and stopping", "waiting for number 1", "resuming", "saved step"]);
-    assert_eq!(job.running(0).as_ref(), Some(&leader));
+    // As on a dead node, the pod says nothing more and is not replaced.
+    lab.next_snapshot(&run);
+    let (leader, silent) = (job.running(0).unwrap(), job.running(2).unwrap());
+    job.signal(2, Signal::STOP);
+    then(&["has been silent", "going on with 3 of 4 nodes", IN_MEMORY, "samples/s"]);
+    assert_eq!(job.running(2), Some(silent));
+    job.signal(2, Signal::KILL);
+    then(&["has joined", "going on with 4 of 4 nodes", "samples/s"]);
 
-    let survivor = job.running(1).unwrap();
-    job.kubectl(&format!("delete pod {leader}"));
-    job.leader_says(&["resuming", "saved step"]);
-    assert_eq!(job.running(1).as_ref(), Some(&survivor));
+    let (lost, survivor) = (lab.status(&run)["steps_lost"].clone(), job.running(1));
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": leader}});
+    lab.write("eviction", eviction.to_string());
+    job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{leader}/eviction -f eviction"));
+    then(&["saving and stopping", "leads the job from now on", "going on with 3 of 4 nodes", "samples/s"]);
+    job.kubectl(&format!("delete pod {}", job.running(3).unwrap()));
+    then(&["saving and stopping", "resuming", "samples/s"]);
+    assert_eq!(job.running(1), survivor);
     job.kubectl(&format!("delete job {} --cascade=foreground", job.name));
     let status = lab.status(&run);
     assert_eq!((&status["state"], &status["step"]), (&"stopped".into(), &status["checkpoint_step"]));
+    assert_eq!(status["steps_lost"], lost);
 
-    job.submit(&format!("{flags} --stop-at {}", status["step"].as_u64().unwrap() + 5));
+    // The cluster has GPUs for two of these.
+    job.submit(&format!("{flags} --nodes 2:3 --gpus-per-node 16 --stop-at {}", status["step"].as_u64().unwrap() + 5));
     job.ends("Complete");
+    assert_eq!(lab.status(&run)["nodes"], 2);
     lab.assert_undisturbed(&run, "");
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::lab::{ENDLESS, LOCKSTEP, Lab, in_order, train};
+use crate::lab::{ENDLESS, IN_MEMORY, LOCKSTEP, Lab, UNSAVED, in_order, train};
 use crate::{AWKWARD, assert_swept, poll, s3, sweep_flags, synth, testbed, upload_recording};
 
 const ENDED: [&str; 6] = ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"];
@@ -85,10 +85,10 @@ impl Drop for Job<'_> {
 
 #[test]
 #[ignore = "run tests/cluster/run"]
-fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_dead_nodes_and_finish_on_two_nodes() {
+fn thirty_two_ranks_that_need_all_nodes_survive_a_time_limit_a_requeue_and_dead_nodes_and_finish_on_two_nodes() {
     let (lab, run, batch) = (Lab::new(), s3("run"), "--set batch.global=32");
     let flags = format!("--data {} --run {run} {ENDLESS} {batch}", synth(&lab));
-    let mut job = Job::submit(&lab, &format!("{flags} --time 1"));
+    let mut job = Job::submit(&lab, &format!("{flags} --time 1 --nodes 4:4"));
     job.then(&["32 CPU ranks on 4 nodes", "an all-gather", "saving and stopping", "stopped at step", "requeueing job"]);
     lab.call(&format!("scontrol update jobid={} timelimit=30", job.id));
     job.then(&["resuming", "saved step"]);
@@ -110,6 +110,36 @@ fn thirty_two_ranks_survive_a_time_limit_a_requeue_and_dead_nodes_and_finish_on_
     job.then(&["16 CPU ranks on 2 nodes", "resuming"]);
     job.ends("COMPLETED", 0);
     lab.assert_undisturbed(&run, batch);
+}
+
+#[test]
+#[ignore = "run tests/cluster/run"]
+fn a_job_of_four_nodes_outlives_a_failed_node_and_its_leader_and_the_next_takes_what_is_left() {
+    let (lab, run) = (Lab::new(), s3("run"));
+    let flags = format!("--data data --run {run} {ENDLESS} {UNSAVED} --ranks 1");
+    let mut job = Job::submit(&lab, &flags);
+    job.then(&["4 CPU ranks on 4 nodes"]);
+    lab.next_snapshot(&run);
+    lab.call("scontrol update nodename=n3 state=down reason=test");
+    job.then(&["on n3 is gone", "going on with 3 of 4 nodes: n1, n2, n4", IN_MEMORY]);
+    lab.next_snapshot(&run);
+    kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();
+    job.then(&["leads the job from now on", "going on with 2 of 4 nodes: n2, n4", IN_MEMORY, "samples/s"]);
+    lab.call(&format!("scancel {}", job.id));
+    job.ends("CANCELLED", 0);
+    job.then(&["stopped at step"]);
+
+    // This one reaches its end without its leader, and srun's exit code is not the job's.
+    lab.spawn(Command::new("scontrol").args(["update", "nodename=n3", "state=drain", "reason=test"])).finish();
+    poll("the nodes", || lab.call("sinfo -h -p gpu -t idle -o %N").contains("1-2"));
+    let last = lab.status(&run)["step"].as_u64().unwrap() + 500;
+    let mut job = Job::submit(&lab, &format!("{flags} --nodes 2:4 --stop-at {last}"));
+    job.then(&["3 CPU ranks on 3 nodes"]);
+    kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();
+    job.then(&["going on with 2 of 3 nodes", "stopped at step"]);
+    job.ends("COMPLETED", 0);
+    lab.call("scontrol update nodename=n3 state=resume");
+    lab.assert_undisturbed(&run, "");
 }
 
 #[test]
@@ -171,7 +201,8 @@ fn bad_input_is_never_queued_and_never_requeued() {
 #[ignore = "run tests/cluster/run"]
 fn a_job_that_starts_in_an_outage_waits_and_one_that_saves_is_requeued_however_often_its_leader_dies() {
     let (lab, run) = (Lab::new(), s3("run"));
-    let mut job = Job::submit(&lab, &format!("--data data --run {run} {ENDLESS} --nodes 2 --ranks 1 --sbatch=--hold"));
+    let mut job =
+        Job::submit(&lab, &format!("--data data --run {run} {ENDLESS} --nodes 2:2 --ranks 1 --sbatch=--hold"));
     testbed(&lab, "minio.sh", &["stop"]);
     lab.call(&format!("scontrol release {}", job.id));
     job.then(&["trying again"]);
@@ -189,9 +220,10 @@ fn a_job_that_starts_in_an_outage_waits_and_one_that_saves_is_requeued_however_o
 
 #[test]
 #[ignore = "run tests/cluster/run"]
-fn a_node_that_keeps_failing_is_left_out() {
+fn a_node_that_keeps_failing_is_left_out_of_the_next_allocation() {
     let lab = Lab::new();
-    let flags = "--nodes 2 --gpus-per-node 1 --set checkpoint.every=0 --set recovery.max_restarts=2";
+    let flags = "--nodes 2:2 --gpus-per-node 1 --set checkpoint.every=0 --set recovery.max_restarts=2 \
+                 --set recovery.snapshots=false";
     let mut job = Job::submit(&lab, &format!("--data data --run run {ENDLESS} {flags}"));
     for news in ["restarting", "restarting", "gave up after 2 restarts"] {
         job.then(&["samples/s"]);

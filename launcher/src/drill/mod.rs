@@ -66,7 +66,11 @@ pub fn run(drill: &Drill) -> Result<()> {
     let runs = ["disturbed", "undisturbed"].map(|name| place.url(&format!("{folder}/{name}")));
     let subject = Subject { arguments, nodes, kinds: Fault::all(nodes, config.recovery.snapshots), log: &log };
     let outcome = compare(drill, &subject, &runs);
-    outcome.and(place.delete_below(&folder, |_| true).map_err(Into::into))
+    let deleted = match place.local_path(&folder) {
+        Some(path) if path.exists() => std::fs::remove_dir_all(path).map_err(Into::into),
+        _ => place.delete_below(&folder, |_| true).map_err(Into::into),
+    };
+    outcome.and(deleted)
 }
 
 /// How many nodes there are, and how many ranks each has.

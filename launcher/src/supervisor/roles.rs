@@ -178,9 +178,9 @@ impl<'a> Supervisor<'a> {
         let uploader = Uploader::start(&run);
         let mut group = NodeGroup::new(info.clone(), notify, notices, recorder.on_loss());
         let Placement { count, per_node, .. } = info.placement;
-        // A successor has waited for the last leader's replacement before it stood.
         let expected = vacancy.nodes.saturating_sub(usize::from(is_successor)) * per_node;
-        let patience = if is_successor { info.silence() / 2 } else { START_WAIT };
+        // Any but the job's first leader has waited already, and the others need only find it.
+        let patience = if is_successor || info.placement.index > 0 { info.silence() / 2 } else { START_WAIT };
         group.wait_for(if vacancy.nodes > 0 { expected.min(count) } else { count }, patience);
 
         let leader = Leader::new(job, opening, &mut group, recorder, self.trace, self.console, self.outcome);
