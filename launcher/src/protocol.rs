@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use lockstep_trainer::job::{Activity, Event, Job, RankInfo};
-use lockstep_trainer::snapshot::{CacheAddress, Inventory, Keep};
+use lockstep_trainer::snapshot::{CacheAddress, Inventory, Keep, SnapshotId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
@@ -41,6 +41,8 @@ pub enum Message {
     Barrier(String),
     Event(Event),
     Heartbeat(Heartbeat),
+    /// It has finished this step. The supervisor keeps that for a leader that has lost the last one's reports.
+    Reached(u64),
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -81,6 +83,8 @@ pub enum Directive {
     /// Kill the ranks.
     Halt,
     Keep(Keep),
+    /// The whole job is stopping, so nobody is to take over from this leader.
+    Stopping,
     /// Answered with [`Report::Holds`].
     Survey,
     /// Another connection holds this supervisor's place.
@@ -107,7 +111,8 @@ pub enum Report {
         rank: usize,
         event: RankEvent,
     },
-    Holds(Inventory),
+    /// With the last step that its ranks have finished.
+    Holds(Inventory, SnapshotId),
     Signalled,
 }
 

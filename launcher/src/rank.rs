@@ -123,6 +123,10 @@ impl Supervisor for Parent {
         locked(&self.heartbeat).0.moves += 1;
     }
 
+    fn reached(&self, step: u64) {
+        self.send(Message::Reached(step));
+    }
+
     fn wants_to_stop(&self) -> bool {
         self.stop.load(Relaxed)
     }

@@ -100,6 +100,9 @@ pub struct Rendezvous {
     /// Set while the leader has too few nodes, and those that it lacks would be enough by themselves.
     #[serde(default)]
     pub yields: bool,
+    /// The version of each dataset, with which a successor must go on.
+    #[serde(default)]
+    pub data_versions: Vec<u32>,
 }
 
 /// Where an attempt's time went, in seconds by rank 0's clock.

@@ -16,6 +16,8 @@ pub struct Data {
     pub weights: Option<Vec<f64>>,
     /// Whether to leave the versions that the run began with for the newest.
     pub newest: bool,
+    /// The version of each, if the job has opened them before.
+    pub versions: Vec<u32>,
 }
 
 /// A dataset as a run records it.
@@ -50,6 +52,9 @@ impl Data {
     /// Opens the mixture. A dataset that has grown since the run took it as one of `earlier` is opened as it was then.
     pub fn open(&self, earlier: &[DatasetIdentity]) -> Result<Mixture> {
         let open = |(at, url): (usize, &String)| {
+            if let Some(&version) = self.versions.get(at) {
+                return Ok(Dataset::open_version(Store::open(url)?, version)?);
+            }
             let dataset = Dataset::open(url)?;
             let then = earlier.iter().find(|then| then.url == dataset.url()).or(earlier.get(at));
             let Some(then) = then.filter(|_| !self.newest) else { return Ok(dataset) };

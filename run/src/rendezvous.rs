@@ -24,6 +24,8 @@ pub struct Newest {
     pub state: State,
     /// Where its leader waits. `None` unless it is of the job that was asked for.
     pub leader: Option<Rendezvous>,
+    /// Whether the run is a folder with no attempt, so that nothing shows that other machines see it.
+    pub may_be_private: bool,
     /// How many nodes its ranks, or those before them, ran on.
     pub nodes: usize,
     /// Whether it, or the one before it, has been written since the first look.
@@ -50,8 +52,15 @@ impl RendezvousStore {
     /// Fails once it has seen that another job is writing the run.
     pub fn look_for(&mut self, job: &str) -> Result<Newest> {
         let began = Instant::now();
-        let attempt = attempt::newest(&self.store)?;
-        let found = Attempt::read(&self.store, attempt)?;
+        let (attempt, found) = loop {
+            let attempt = attempt::newest(&self.store)?;
+            let found = Attempt::read(&self.store, attempt)?;
+            // A job begins its next attempt before it ends this one.
+            let is_running = found.as_ref().is_none_or(|found| found.state == State::Running);
+            if is_running || self.store.get(&attempt::key(attempt + 1))?.is_none() {
+                break (attempt, found);
+            }
+        };
         let (earlier, since) = self.seen.take().unwrap_or((found.clone(), began));
         self.has_changed |= earlier != found;
         let since = if earlier != found || began.elapsed() > SLOW_LOOK { Instant::now() } else { since };
@@ -60,13 +69,17 @@ impl RendezvousStore {
         let (has_changed, silent_for) = (self.has_changed, since.elapsed());
         // One that is damaged may be of a live job, which soon writes it again.
         let state = if attempt == 0 { State::Stopped } else { State::Running };
-        let mut newest = Newest { attempt, state, leader: None, nodes: 0, has_changed, silent_for };
+        let may_be_private = attempt == 0 && self.store.local_path("").is_some();
+        let mut newest = Newest { attempt, state, leader: None, may_be_private, nodes: 0, has_changed, silent_for };
         let Some(found) = found else { return Ok(newest) };
         newest.leader = found.rendezvous.clone().filter(|rendezvous| rendezvous.job == job);
         newest.nodes = found.nodes.len();
         newest.state = match found.state {
             State::Running if found.is_alive(&self.store.url("")) == Some(false) => State::Dead,
-            State::Finished | State::Stopped if found.step >= self.last_step => State::Finished,
+            // One whose ranks never began has only the step of the one before it, which may not have been saved.
+            State::Finished | State::Stopped if found.resumed_from.is_some() && found.step >= self.last_step => {
+                State::Finished
+            }
             State::Finished => State::Stopped,
             state => state,
         };

@@ -44,6 +44,8 @@ pub struct Started {
     /// If they began from a snapshot: the attempt that took it, and the last metrics up to it, which that may have
     /// left unstored.
     pub snapshot: Option<(u64, Vec<Metrics>)>,
+    /// The last attempt whose ranks are known to have taken a step, and that step.
+    pub reached: (u64, u64),
 }
 
 /// The only writer of a run's metrics, log and manifests.
@@ -124,7 +126,7 @@ impl Writer {
     }
 
     /// The ranks are about to take their first step.
-    pub fn started(&mut self, Started { step, skipped, ranks, nodes, snapshot }: Started) -> Result<()> {
+    pub fn started(&mut self, Started { step, skipped, ranks, nodes, snapshot, reached }: Started) -> Result<()> {
         let attempt = &mut self.lease.attempt;
         let number = self.lease.number;
         attempt.step = step;
@@ -139,19 +141,23 @@ impl Writer {
         self.board = self.run.description.config.logging.tensorboard.then(|| EventWriter::new(number, first));
         rows.iter().for_each(|row| self.append(step_of(row), row.clone()));
         self.beat()?;
-        self.complete(taken_by, &rows)?;
+        self.complete(taken_by, rows.last().map_or(0, step_of), &rows)?;
+        self.complete(reached.0, reached.1, &[])?;
         // The ranks have passed these over, so they must not count as the newest, or among those kept.
         self.withdraw(CheckpointKind::Recent, step + 1, "damaged")
     }
 
-    /// Adds to an earlier attempt's record the steps that it took after its last heartbeat.
-    fn complete(&self, number: u64, rows: &[Metrics]) -> Result<()> {
-        let Some(last) = rows.last().map(step_of) else { return Ok(()) };
+    /// Adds to an earlier attempt's record the steps up to `last`, which it took after its last heartbeat.
+    fn complete(&self, number: u64, last: u64, rows: &[Metrics]) -> Result<()> {
+        if last == 0 {
+            return Ok(());
+        }
         let Some(mut earlier) = Attempt::read(&self.store, number)?.filter(|earlier| earlier.step < last) else {
             return Ok(());
         };
         let known = earlier.step;
         rows.iter().filter(|row| step_of(row) > known).for_each(|row| earlier.add_step(step_of(row), row));
+        earlier.step = last;
         earlier.heartbeat = earlier.heartbeat.max(earlier.timing.last_step_at.unwrap_or_default());
         Ok(self.store.put(&attempt::key(number), format::encode(&earlier))?)
     }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::lab::{ENDLESS, IN_MEMORY, Lab, Running, UNSAVED, in_order, wait_until};
 use crate::nodes::node;
+use crate::recordings::{PLAIN, Recording, wave};
 use crate::snapshots::last_restart;
 
 fn start(lab: &Lab, index: usize, count: usize, flags: &str) -> Running {
@@ -100,7 +101,7 @@ fn a_leader_that_was_frozen_writes_nothing_more_and_follows_its_successor() {
 #[test]
 fn a_job_starts_with_the_nodes_that_come_even_without_number_0() {
     let lab = Lab::new();
-    let [second, third] = [1, 2].map(|index| node(&lab, index, 3, "", &[]));
+    let [second, third] = [1, 2].map(|index| node(&lab, index, 3, "--set recovery.min_nodes=2", &[]));
     let logs = [second, third].map(|node| node.finish().exited(0).stderr).concat();
     assert!(logs.contains("going on with 2 of 3 nodes"), "{logs}");
     lab.train("whole", "");
@@ -140,4 +141,62 @@ fn a_node_that_stays_slow_is_left_out() {
     stop([second, leader, third]);
     assert_eq!(lab.status("run")["steps_lost"], 0);
     lab.assert_undisturbed("run", "--set batch.global=24");
+}
+
+#[test]
+fn a_new_leader_keeps_the_jobs_first_weights_and_data_although_both_sources_have_moved_on() {
+    let lab = Lab::empty();
+    PLAIN.import(&lab, "data", "--holdout 1");
+    lab.train("source", "--stop-at 4");
+    ["data", "source"].into_iter().for_each(|name| drop(lab.call(&format!("cp -r {name} {name}-then"))));
+    let [first, mut second] = [0, 1].map(|index| start(&lab, index, 2, "--init source --accept-changes --newest-data"));
+    lab.next_snapshot("run");
+    lab.train("source", "--stop-at 8");
+    let later = |episode, row| wave(episode + 10, row);
+    let more = Recording { tasks: &["move"; 2], state: &[("x", &later)], action: &[("x", &later)], ..PLAIN };
+    more.import(&lab, "data", "--append --holdout-ids 1");
+
+    let ranks = first.ranks();
+    first.kill(&ranks);
+    second.wait_for_all(&["leads the job", IN_MEMORY, "samples/s"]);
+    stop([second]);
+    let step = &lab.status("run")["step"];
+    lab.ok(&format!("train quick.toml --data data-then --run whole {ENDLESS} --init source-then --stop-at {step}"));
+    lab.assert_same("whole", "run");
+}
+
+#[test]
+fn a_node_that_does_not_fit_a_running_job_is_given_no_work() {
+    let lab = Lab::new();
+    let [mut leader, second] = [0, 1].map(|index| start(&lab, index, 2, "--ranks 2"));
+    leader.wait_for("samples/s");
+    lose(second);
+    leader.wait_for_all(&["1 of 2 nodes", "samples/s"]);
+    let second = start(&lab, 1, 2, "--ranks 7");
+    leader.wait_for("cannot be split over 9 ranks, so the job goes on without n1");
+    stop([leader, second]);
+    lab.assert_undisturbed("run", "");
+}
+
+#[test]
+fn nobody_takes_over_a_job_that_was_told_to_stop_and_a_node_that_was_away_learns_of_its_end() {
+    let lab = Lab::new();
+    let flags = "--set recovery.silence_seconds=5";
+    let [mut leader, second] = [0, 1].map(|index| start(&lab, index, 2, flags));
+    leader.wait_for("samples/s");
+    second.signal(Signal::STOP);
+    leader.wait_for_all(&["1 of 2 nodes", "samples/s"]);
+    leader.stop();
+    second.signal(Signal::CONT);
+    second.finish().exited(75);
+
+    let [mut leader, second] = [0, 1].map(|index| start(&lab, index, 2, flags));
+    leader.wait_for("samples/s");
+    // The save cannot end, so the leader dies in the middle of it.
+    kill_process(leader.ranks()[0], Signal::STOP).unwrap();
+    leader.signal(Signal::TERM);
+    leader.wait_for("saving and stopping");
+    std::thread::sleep(Duration::from_secs(1));
+    lose(leader);
+    second.finish().failed(1, &["lost the leader before it had saved"]);
 }

@@ -83,6 +83,15 @@ impl Drop for Job<'_> {
     }
 }
 
+/// Puts a node back into service when it is dropped, if it has not come back by itself.
+struct Repair(&'static str);
+
+impl Drop for Repair {
+    fn drop(&mut self) {
+        Command::new("scontrol").args(["update", &format!("nodename={}", self.0), "state=resume"]).output().ok();
+    }
+}
+
 #[test]
 #[ignore = "run tests/cluster/run"]
 fn thirty_two_ranks_that_need_all_nodes_survive_a_time_limit_a_requeue_and_dead_nodes_and_finish_on_two_nodes() {
@@ -97,8 +106,7 @@ fn thirty_two_ranks_that_need_all_nodes_survive_a_time_limit_a_requeue_and_dead_
     job.then(&["resuming", "saved step"]);
     lab.call("scontrol update nodename=n4 state=down reason=test");
     job.then(&["NODE FAILURE"]);
-    // It may have come back by itself.
-    lab.spawn(Command::new("scontrol").args(["update", "nodename=n4", "state=resume"])).finish();
+    drop(Repair("n4"));
     job.then(&["resuming", "saved step"]);
     job.processes_on("n3", "train").into_iter().for_each(|supervisor| kill_process(supervisor, Signal::KILL).unwrap());
     job.then(&["the supervisor of ranks 16 to 23 on n3 is gone", "requeueing job", "resuming", "saved step"]);
@@ -120,6 +128,7 @@ fn a_job_of_four_nodes_outlives_a_failed_node_and_its_leader_and_the_next_takes_
     let mut job = Job::submit(&lab, &flags);
     job.then(&["4 CPU ranks on 4 nodes"]);
     lab.next_snapshot(&run);
+    let _repair = Repair("n3");
     lab.call("scontrol update nodename=n3 state=down reason=test");
     job.then(&["on n3 is gone", "going on with 3 of 4 nodes: n1, n2, n4", IN_MEMORY]);
     lab.next_snapshot(&run);
@@ -131,14 +140,13 @@ fn a_job_of_four_nodes_outlives_a_failed_node_and_its_leader_and_the_next_takes_
 
     // This one reaches its end without its leader, and srun's exit code is not the job's.
     lab.spawn(Command::new("scontrol").args(["update", "nodename=n3", "state=drain", "reason=test"])).finish();
-    poll("the nodes", || lab.call("sinfo -h -p gpu -t idle -o %N").contains("1-2"));
+    poll("the nodes", || lab.call("sinfo -h -p gpu -o %D%T").contains("3idle"));
     let last = lab.status(&run)["step"].as_u64().unwrap() + 500;
     let mut job = Job::submit(&lab, &format!("{flags} --nodes 2:4 --stop-at {last}"));
     job.then(&["3 CPU ranks on 3 nodes"]);
     kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();
     job.then(&["going on with 2 of 3 nodes", "stopped at step"]);
     job.ends("COMPLETED", 0);
-    lab.call("scontrol update nodename=n3 state=resume");
     lab.assert_undisturbed(&run, "");
 }
 

@@ -76,6 +76,8 @@ pub struct RankInfo {
     pub address: IpAddr,
     /// Where its shares of snapshots go. There are none in a job that takes no snapshots.
     pub caches: Vec<CacheAddress>,
+    /// Whether it calls [`Supervisor::reached`].
+    pub tells_steps: bool,
 }
 
 impl RankInfo {
@@ -94,6 +96,11 @@ impl Job {
     /// The step of the newest checkpoint, or 0.
     pub fn stored_step(&self) -> u64 {
         self.checkpoints.first().map_or(0, Checkpoint::step)
+    }
+
+    /// Whether its ranks are started only to bring its snapshot into the store.
+    pub fn only_saves(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(|snapshot| snapshot.id.step == self.last_step)
     }
 
     /// A hash of the run and of all that its weights are a function of.
@@ -224,6 +231,9 @@ pub trait Supervisor: Send + Sync {
     /// A part of a long activity is done.
     fn progressed(&self);
 
+    /// This step is done.
+    fn reached(&self, step: u64);
+
     /// Whether the job should save and stop after this step.
     fn wants_to_stop(&self) -> bool;
 
@@ -253,6 +263,8 @@ impl Supervisor for Unsupervised {
     fn begin(&self, _: Activity) {}
 
     fn progressed(&self) {}
+
+    fn reached(&self, _: u64) {}
 
     fn wants_to_stop(&self) -> bool {
         false

@@ -93,8 +93,7 @@ fn try_to_train(
         supervisor.report(Event::Started { step: progress.step, skipped: progress.skipped_steps() });
     }
     let mut kinds = Vec::new();
-    // Such ranks are started only to bring a snapshot into the store.
-    if steps.is_empty() && progress.step > job.stored_step() {
+    if job.only_saves() && steps.is_empty() {
         kinds.push(CheckpointKind::Recent);
     }
     // The weights that it begins with compete too. A kill may have come between their checkpoint and its best copy.
@@ -114,6 +113,9 @@ fn try_to_train(
     for step in steps {
         stepper.save_at = schedule.save_at();
         let (done, samples) = stepper.advance(&mut progress, &prefetcher, &*supervisor)?;
+        if rank_info.tells_steps {
+            supervisor.reached(step);
+        }
         let stepped = Instant::now();
         let (replica, totals) = (&stepper.replica, &done.totals);
         let mut metrics = step_metrics(&module, step, &done);

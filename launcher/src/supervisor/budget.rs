@@ -29,7 +29,7 @@ impl RestartBudget {
         let first = &self.faults[0];
         let last = if first == &fault.message { String::new() } else { format!(", the last after: {fault}") };
         Err(Fault::passing(format!(
-            "{first}\ngave up after {} restarts without a new checkpoint (`recovery.max_restarts`){last}",
+            "{first}\ngave up after {} restarts without a new checkpoint or snapshot (`recovery.max_restarts`){last}",
             self.allowed
         )))
     }

@@ -13,6 +13,7 @@ use lockstep_run::writer::HURRIED_HEARTBEAT;
 
 use super::{NodeInfo, START_WAIT, listener};
 use crate::drill::is_cut_off;
+use crate::exit::{DONE, INTERRUPTED};
 use crate::protocol::Loss;
 
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
@@ -26,8 +27,8 @@ const STAGGER: Duration = Duration::from_millis(100);
 pub enum Role {
     Follower(TcpStream, Rendezvous),
     Leader(Vacancy),
-    /// The job has done all that it was asked to.
-    Over,
+    /// The job has ended without this supervisor, which is to leave with this exit code.
+    Over(u8),
 }
 
 #[derive(Default)]
@@ -36,6 +37,8 @@ pub struct Vacancy {
     pub after: Option<u64>,
     /// How many nodes that attempt had, or 0 unless it was of this job.
     pub nodes: usize,
+    /// The versions of its datasets, if it is known to be of this very job.
+    pub data_versions: Option<Vec<u32>>,
 }
 
 /// What a supervisor has been through.
@@ -62,8 +65,8 @@ pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) 
     loop {
         let newest = meeting.look_for(&placement.job)?;
         let waited = search.began.elapsed();
-        if search.is_over(&newest) {
-            return Ok(Role::Over);
+        if let Some(code) = search.end_of_job(&newest)? {
+            return Ok(Role::Over(code));
         }
         if let Some(leader) = newest.leader.as_ref().filter(|_| newest.state == State::Running) {
             // A call to a machine that is gone takes long to fail.
@@ -92,13 +95,20 @@ pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) 
 }
 
 impl Search<'_> {
-    fn is_over(&self, newest: &Newest) -> bool {
-        let placement = &self.info.placement;
-        // Elsewhere an earlier job may have had the same name, and this one's number 0 is yet to come.
-        let is_this_job = placement.is_replaced()
-            || self.history.has_met
-            || (placement.index > 0 && self.began.elapsed() > START_WAIT);
-        newest.state == State::Finished && newest.leader.is_some() && is_this_job
+    /// The job's exit code, if it is over.
+    fn end_of_job(&self, newest: &Newest) -> Result<Option<u8>> {
+        let (placement, has_met) = (&self.info.placement, self.history.has_met);
+        // An earlier job may have had the same name, and this one's number 0 is yet to come.
+        let is_late = placement.index > 0 && self.began.elapsed() > START_WAIT;
+        match newest.state {
+            _ if newest.leader.is_none() => Ok(None),
+            State::Finished if placement.is_replaced() || has_met || is_late => Ok(Some(DONE)),
+            State::Stopped if has_met && !placement.is_replaced() => Ok(Some(INTERRUPTED)),
+            State::Failed if has_met && !placement.is_replaced() => {
+                bail!("the job has failed while this node was away; `lockstep status` has the cause")
+            }
+            _ => Ok(None),
+        }
     }
 
     /// How this supervisor has lost that attempt's leader, if that has shown no life since.
@@ -125,11 +135,13 @@ impl Search<'_> {
             }
             (Some(_), State::Dead) => true,
             _ if is_first => return Some(Vacancy::default()),
-            // Its pod was evicted. Elsewhere a leader that stops has stopped the job.
+            // Its pod was evicted.
             (Some(_), State::Stopped) if placement.is_replaced() => true,
             // The rest is for a job whose number 0 does not come. An attempt that has just ended shows that it did.
             _ if history.has_met || (newest.has_changed && newest.leader.is_some()) => false,
             (_, State::Running) => newest.silent_for >= TERM + START_WAIT,
+            // An empty folder may be one that only this node sees.
+            _ if newest.may_be_private => placement.is_replaced() || info.recovery.min_nodes > 0,
             _ => true,
         };
         // Number 0, or its replacement, has a head start.
@@ -141,6 +153,8 @@ impl Search<'_> {
         };
         let is_turn = waited >= turn + STAGGER * placement.index.min(20) as u32;
         let nodes = if newest.leader.is_some() { newest.nodes } else { 0 };
-        (is_vacant && is_turn).then_some(Vacancy { after: Some(newest.attempt), nodes })
+        let own = newest.leader.as_ref().filter(|_| history.has_met || placement.is_replaced());
+        let data_versions = own.map(|leader| leader.data_versions.clone());
+        (is_vacant && is_turn).then_some(Vacancy { after: Some(newest.attempt), nodes, data_versions })
     }
 }

@@ -40,10 +40,12 @@ pub fn follow(stream: TcpStream, leader: usize, info: &NodeInfo, signals: &Signa
         let loss = inbox.drain(|directive| drop(notify.send(Notice::Directive(directive))));
         notify.send(Notice::Lost(loss)).ok();
     });
+    let mut is_stopping = false;
     let disconnect = loop {
         match notices.recv()? {
             Notice::Directive(Directive::Taken) => break Ok(Disconnect::Taken),
             Notice::Directive(Directive::End(code, cause)) => break Ok(Disconnect::End(code, cause)),
+            Notice::Directive(Directive::Stopping) => is_stopping = true,
             Notice::Directive(directive) => {
                 if let Directive::Start(_, assignment) = &directive {
                     let (first, last) = (assignment.first_rank, assignment.first_rank + info.ranks - 1);
@@ -53,9 +55,13 @@ pub fn follow(stream: TcpStream, leader: usize, info: &NodeInfo, signals: &Signa
                 }
                 workers.execute(&directive);
             }
+            Notice::Lost(_) if is_stopping => break Err(anyhow!("lost the leader before it had saved the last steps")),
             Notice::Lost(loss) => break Ok(Disconnect::Lost(loss)),
             Notice::Report(report) => outbox.send(&report),
-            Notice::Signal(Signal::Stop) => outbox.send(&Report::Signalled),
+            Notice::Signal(Signal::Stop) => {
+                is_stopping = true;
+                outbox.send(&Report::Signalled);
+            }
             Notice::Signal(Signal::GiveUp(reason)) => break Err(anyhow!(reason)),
         }
     };

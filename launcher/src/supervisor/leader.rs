@@ -17,6 +17,7 @@ use super::outcome::Outcome;
 use super::recorder::{Entry, Recorder};
 use super::roster::Roster;
 use super::round::{Failure, Round, RoundEnd};
+use super::situation::{Move, Situation};
 use super::snapshots::{Rows, cover};
 use crate::console::{Console, UNSHOWN};
 use crate::drill::Trace;
@@ -41,8 +42,16 @@ pub struct Leader<'a> {
     saved_at: Option<Instant>,
     /// The supervisors of the last ranks. `None` before the job's first.
     members: Option<Vec<NodeId>>,
+    /// Those of the last ranks that took a step.
+    proven: Vec<NodeId>,
     /// The cause of the last restart, if that was a fault.
     setback: Option<String>,
+}
+
+enum Rescue {
+    NotNeeded,
+    Saved(Option<u64>),
+    Failed(Fault),
 }
 
 enum Gathered {
@@ -75,13 +84,14 @@ impl<'a> Leader<'a> {
             may_be_ahead: true,
             saved_at: None,
             members: None,
+            proven: Vec::new(),
             setback: None,
         }
     }
 
     /// Returns the exit code, once the job's end is in the store.
-    pub fn lead(mut self, is_successor: bool) -> Result<u8> {
-        self.members = is_successor.then(Vec::new);
+    pub fn lead(mut self) -> Result<u8> {
+        self.members = self.group.has_run.then(Vec::new);
         let reached = self.train();
         close(&self.job, self.recorder, reached)
     }
@@ -94,6 +104,7 @@ impl<'a> Leader<'a> {
             }
             let roster = self.group.roster();
             let RoundEnd { reached, interruption, failure, .. } = self.round(&roster, self.job.last_step)?;
+            let is_pod = self.group.info.placement.is_replaced();
             let is_done = self.group.stopping && !self.may_be_ahead;
             let (state, cause) = match (failure, interruption) {
                 (None, _) if reached >= Some(self.job.last_step) || is_done => return Ok(reached),
@@ -102,8 +113,11 @@ impl<'a> Leader<'a> {
                 (None, Some(cause)) => (State::Stopped, cause),
                 // Slurm's SIGTERM can reach a rank before the rank is ready for one.
                 (Some(_), _) if is_done && reached.is_none() => return Ok(None),
-                (Some(failure), _) if self.group.stopping && reached.is_none() => {
-                    (State::Stopped, failure.fault.message)
+                // A pod that is evicted must not take the others along, whatever else goes wrong.
+                (Some(Failure { fault, .. }), _)
+                    if self.group.stopping && !fault.lasting && (reached.is_none() || is_pod) =>
+                {
+                    (State::Stopped, fault.message)
                 }
                 (Some(failure), _) => (State::Failed, self.get_over(failure, &roster)?),
             };
@@ -114,23 +128,29 @@ impl<'a> Leader<'a> {
 
     /// Returns the cause if the ranks are to restart.
     fn get_over(&mut self, Failure { fault, node }: Failure, roster: &Roster) -> Result<String> {
-        if let Some(node) = node {
+        let mut is_rid_of_it = false;
+        if let Some(node) = &node {
             self.outcome.blame(node.name.clone());
-            let slowdown = roster.slowdown_without(&node, 1.0, self.job.config.batch.micro_batches());
-            if self.group.probation.blame(&node, slowdown, Instant::now())
-                && roster.ids().len() > self.group.info.fewest()
-            {
-                self.group.leave_out(&node, "keeps failing", self.trace);
-                self.budget.refill();
+            let slowdown = roster.slowdown_without(node, 1.0, self.job.config.batch.micro_batches());
+            is_rid_of_it = self.group.probation.blame(node, slowdown, Instant::now())
+                && self.group.leave_out(node, "keeps failing", self.trace);
+        } else if !self.proven.is_empty() {
+            // They may have other kernels, or be out of reach of some ranks.
+            for newcomer in roster.ids().iter().filter(|id| !self.proven.contains(id)) {
+                is_rid_of_it |= self.group.leave_out(newcomer, "has joined ranks that could not start", self.trace);
             }
         }
+        if is_rid_of_it {
+            self.budget.refill();
+        }
+        let fault = Fault { lasting: fault.lasting && !is_rid_of_it, ..fault };
         let spent = if self.group.stopping { Err(fault.clone()) } else { self.budget.spend(&fault) };
         match spent {
             Ok(number) => self.announce_restart(&fault, number),
             Err(last) => {
                 if self.may_be_ahead && !last.lasting {
                     self.reopen(State::Failed, fault.message)?;
-                    self.rescue()?.unwrap_or_else(warn_of_loss);
+                    self.rescue()?;
                 }
                 return Err(last.into());
             }
@@ -153,57 +173,85 @@ impl<'a> Leader<'a> {
     /// Waits until enough supervisors are there, and finds the snapshot to resume from.
     fn gather(&mut self) -> Result<Gathered> {
         let began = Instant::now();
-        let (count, fewest) = (self.group.info.placement.count, self.group.info.fewest());
-        let patience = self.group.info.join_timeout(self.members.is_some());
-        let (mut has_told, mut yields, mut has_waited_for_shares) = (false, false, false);
+        // `None` until it has had to wait.
+        let mut yielding = None;
+        let mut has_waited_for_shares = false;
         loop {
-            let missing = self.group.missing();
-            // A run that has nothing left to do needs no other node.
-            let is_short = count - missing.len() < fewest && self.job.stored_step() < self.job.last_step;
-            let awaits_more = self.group.awaits_more();
-            if self.group.stopping {
-                return Ok(Gathered::Stopped(self.rescue()??));
-            }
-            if self.may_be_ahead && ((is_short && !awaits_more) || self.group.leaving().next().is_some()) {
-                let attempt = self.rescue()?;
-                if !matches!(attempt, Ok(None)) {
-                    attempt.unwrap_or_else(warn_of_loss);
-                    self.reopen(State::Stopped, "its snapshot was saved, as the job was losing nodes".into())?;
-                    yields = false;
+            let situation = self.situation();
+            match situation.next_move() {
+                Move::Stop => {
+                    return match self.rescue()? {
+                        Rescue::NotNeeded => Ok(Gathered::Stopped(None)),
+                        Rescue::Saved(step) => Ok(Gathered::Stopped(step)),
+                        Rescue::Failed(fault) => Err(fault.into()),
+                    };
                 }
-                continue;
-            }
-            self.group.release();
-            if yields != (is_short && !awaits_more && missing.len() >= fewest) {
-                yields = !yields;
-                self.recorder.record(Entry::Yields(yields));
-            }
-            if !is_short && !awaits_more {
-                let lacks_shares = self.find_snapshot()?;
-                // Their holders may only be slow to find this leader.
-                if lacks_shares && !missing.is_empty() && !std::mem::replace(&mut has_waited_for_shares, true) {
-                    self.group.wait_for(count, self.group.info.silence());
-                } else if self.group.missing() == missing && !self.group.stopping {
-                    if lacks_shares {
-                        tracing::warn!("the nodes that are left lack a part of the snapshot");
+                Move::Rescue => {
+                    if !matches!(self.rescue()?, Rescue::NotNeeded) {
+                        self.reopen(State::Stopped, "its snapshot was to be saved, as nodes were lost".into())?;
+                        yielding = None;
                     }
-                    return Ok(Gathered::Enough);
                 }
-                continue;
+                Move::Start => {
+                    self.group.release();
+                    let lacks_shares = self.find_snapshot()?;
+                    // Their holders may only be slow to find this leader.
+                    if lacks_shares && situation.missing > 0 && !std::mem::replace(&mut has_waited_for_shares, true) {
+                        self.group.wait_for(situation.present + situation.missing, self.group.info.silence());
+                    } else if self.situation().next_move() == Move::Start {
+                        if lacks_shares {
+                            tracing::warn!("the nodes that are left lack a part of the snapshot");
+                        }
+                        self.set_yields(&mut yielding, false);
+                        return Ok(Gathered::Enough);
+                    }
+                }
+                Move::Wait { yields } => {
+                    self.group.release();
+                    self.wait(situation, began, yielding.is_none())?;
+                    self.set_yields(&mut yielding, yields);
+                }
             }
-            let listed = Vec::from_iter(missing.iter().map(usize::to_string)).join(", ");
-            match (std::mem::replace(&mut has_told, true), &self.members) {
-                (false, None) => tracing::info!("waiting for the job's other {} processes", count - 1),
-                (false, Some(_)) => tracing::info!("waiting for number {listed} of the job's processes to return"),
-                (true, _) => {}
-            }
-            if began.elapsed() > patience && (is_short || self.members.is_none()) {
-                let earlier = self.setback.as_ref().map_or(String::new(), |cause| format!("{cause}\n"));
-                let limit = format!("{} s (`recovery.join_seconds`)", patience.as_secs());
-                bail!("{earlier}number {listed} of the job's processes did not join within {limit}");
-            }
-            self.group.next()?;
         }
+    }
+
+    fn situation(&self) -> Situation {
+        let missing = self.group.missing().len();
+        Situation {
+            stopping: self.group.stopping,
+            may_be_ahead: self.may_be_ahead,
+            has_leaving: self.group.leaving().next().is_some(),
+            awaits_more: self.group.awaits_more(),
+            present: self.group.info.placement.count - missing,
+            missing,
+            // A run that has nothing left to do needs no other node.
+            fewest: if self.job.stored_step() < self.job.last_step { self.group.info.fewest() } else { 1 },
+        }
+    }
+
+    fn set_yields(&self, yielding: &mut Option<bool>, yields: bool) {
+        if yielding.replace(yields).unwrap_or(false) != yields {
+            self.recorder.record(Entry::Yields(yields));
+        }
+    }
+
+    /// Waits a moment for the missing supervisors. Fails if that has gone on for too long since `began`.
+    fn wait(&mut self, situation: Situation, began: Instant, is_news: bool) -> Result<()> {
+        let listed = Vec::from_iter(self.group.missing().iter().map(usize::to_string)).join(", ");
+        let has_run = self.group.has_run;
+        match (is_news, has_run) {
+            (true, false) => tracing::info!("waiting for the job's other {} processes", situation.missing),
+            (true, true) => tracing::info!("waiting for number {listed} of the job's processes to return"),
+            (false, _) => {}
+        }
+        let patience = self.group.info.join_timeout(has_run);
+        if began.elapsed() > patience && (situation.present < situation.fewest || !has_run) {
+            let earlier = self.setback.as_ref().map_or(String::new(), |cause| format!("{cause}\n"));
+            let limit = format!("{} s (`recovery.join_seconds`)", patience.as_secs());
+            let cure = if has_run { "" } else { "; every node must see the same --run" };
+            bail!("{earlier}number {listed} of the job's processes did not join within {limit}{cure}");
+        }
+        self.group.next().map(drop)
     }
 
     /// Gives the job the snapshot that the caches hold, unless the store is further. Returns whether they hold only a
@@ -223,18 +271,20 @@ impl<'a> Leader<'a> {
         }
     }
 
-    /// Has the nodes that are there write the snapshot to the store, if that is behind. Returns its step.
-    fn rescue(&mut self) -> Result<Result<Option<u64>, Fault>> {
+    /// Has the nodes that are there write the snapshot to the store, if that is behind.
+    fn rescue(&mut self) -> Result<Rescue> {
         if !std::mem::take(&mut self.may_be_ahead) {
-            return Ok(Ok(None));
+            return Ok(Rescue::NotNeeded);
         }
         self.find_snapshot()?;
         let step = self.job.snapshot.as_ref().map(|snapshot| snapshot.id.step);
-        let Some(step) = step.filter(|&step| step > self.job.stored_step()) else { return Ok(Ok(None)) };
+        let Some(step) = step.filter(|&step| step > self.job.stored_step()) else { return Ok(Rescue::NotNeeded) };
         tracing::info!("saving step {step} from memory");
         let RoundEnd { reached, failure, .. } = self.round(&self.group.roster(), step)?;
         self.may_be_ahead = false;
-        Ok(failure.map_or(Ok(reached), |failure| Err(failure.fault)))
+        let Some(Failure { fault, .. }) = failure else { return Ok(Rescue::Saved(reached)) };
+        tracing::warn!("the snapshot could not be saved: {fault}");
+        Ok(Rescue::Failed(fault))
     }
 
     fn round(&mut self, roster: &Roster, last_step: u64) -> Result<RoundEnd> {
@@ -245,6 +295,9 @@ impl<'a> Leader<'a> {
             Round::start(&job, roster, rows, self.group, &self.recorder, display, self.trace).watch(self.outcome)?;
         self.may_be_ahead = end.is_ahead;
         self.saved_at = end.saved_at.or(self.saved_at);
+        if end.has_stepped {
+            self.proven = roster.ids();
+        }
         self.group.probation.credit(end.useful);
         // Ranks that take snapshots, but die whenever they save, must not go on for ever.
         let is_overdue = job.config.checkpoint.interval().is_some_and(|interval| self.unsaved_for() > 2 * interval);
@@ -310,11 +363,6 @@ impl<'a> Leader<'a> {
             }
         }
     }
-}
-
-fn warn_of_loss(fault: Fault) -> Option<u64> {
-    tracing::warn!("the snapshot could not be saved: {fault}");
-    None
 }
 
 fn close(job: &Job, recorder: Recorder, reached: Result<Option<u64>>) -> Result<u8> {

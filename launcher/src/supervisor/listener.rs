@@ -57,6 +57,7 @@ impl Listener {
             public_key: identity.public_key(),
             index: placement.index,
             yields: false,
+            data_versions: Vec::new(),
         };
         let leader = Arc::new(Mutex::new(notify));
         let (current, silence) = (leader.clone(), info.silence());

@@ -20,10 +20,12 @@ mod roles;
 mod roster;
 mod round;
 mod signals;
+mod situation;
 mod snapshots;
 mod watchdog;
 mod workers;
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -32,7 +34,7 @@ use lockstep_run::config::{Config, RecoveryConfig};
 use lockstep_run::sweep::Member;
 use lockstep_trainer::hardware::Hardware;
 use lockstep_trainer::plan::Request;
-use lockstep_trainer::snapshot::Cache;
+use lockstep_trainer::snapshot::{Cache, SnapshotId};
 
 use crate::check::WITHOUT_CUDA;
 use crate::cli::Train;
@@ -58,11 +60,15 @@ struct NodeInfo {
     placement: Placement,
     hardware: Hardware,
     ranks: usize,
+    /// The most that the whole job can have.
+    most_ranks: usize,
     recovery: RecoveryConfig,
     memory: usize,
     cache: Cache,
     /// The cache's port and secret.
     cache_at: (u16, String),
+    /// The last step that its ranks have finished.
+    reached: Arc<Mutex<SnapshotId>>,
 }
 
 pub fn cores() -> usize {
@@ -101,7 +107,7 @@ pub fn supervise(
         check_gpus(&placement, &config)?;
         let hardware = Hardware::choose(&config).map_err(refuse)?;
         let ranks = ranks.unwrap_or(placement.default_ranks(hardware));
-        let info = NodeInfo::new(placement.clone(), hardware, ranks, config.recovery)?;
+        let info = NodeInfo::new(placement.clone(), hardware, ranks, &config)?;
         let (plan, meeting) = if placement.index == 0 {
             let plan = request.plan(Some(hardware), info.least_ranks())?;
             let meeting = plan.rendezvous_store();
@@ -133,11 +139,22 @@ fn check_gpus(placement: &Placement, config: &Config) -> Result<()> {
 }
 
 impl NodeInfo {
-    fn new(placement: Placement, hardware: Hardware, ranks: usize, recovery: RecoveryConfig) -> Result<NodeInfo> {
+    fn new(placement: Placement, hardware: Hardware, ranks: usize, config: &Config) -> Result<NodeInfo> {
+        let (recovery, most_ranks) = (config.recovery, config.batch.micro_batches());
         let (listener, _) = listener::bind(&placement, 0).context("cannot open a port for snapshots")?;
         let cache_at = (listener.local_addr()?.port(), Secret::generate());
         let cache = Cache::serve(listener, &cache_at.1, Duration::from_secs(recovery.silence_seconds))?;
-        Ok(NodeInfo { placement, hardware, ranks, recovery, memory: memory::available(), cache, cache_at })
+        Ok(NodeInfo {
+            placement,
+            hardware,
+            ranks,
+            most_ranks,
+            recovery,
+            memory: memory::available(),
+            cache,
+            cache_at,
+            reached: Arc::default(),
+        })
     }
 
     fn hello(&self) -> Hello {
@@ -160,6 +177,11 @@ impl NodeInfo {
     fn fewest(&self) -> usize {
         let Placement { count, per_node, .. } = self.placement;
         count.min(per_node * self.recovery.fewest_of(count.div_ceil(per_node)))
+    }
+
+    /// A shorter `recovery.join_seconds` fails a job that lacks nodes at its start, unless it has said how few will do.
+    fn start_wait(&self) -> Duration {
+        if self.recovery.min_nodes > 0 { START_WAIT.min(self.join_timeout(false) / 2) } else { START_WAIT }
     }
 
     /// Logs a follower's line, unless the leader's are in the same place.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use lockstep_run::writer::Opening;
 use lockstep_trainer::job::Job;
-use lockstep_trainer::snapshot::{Found, Inventory};
+use lockstep_trainer::snapshot::{Found, Inventory, SnapshotId};
 
 use super::NodeInfo;
 use super::probation::Probation;
@@ -68,6 +68,8 @@ struct Node {
     link: Option<Link>,
     /// It has been signalled, and will be replaced.
     leaving: bool,
+    /// It has come to a running job that it does not fit, and is given no work.
+    is_unfit: bool,
     /// Whether the last survey has gone to it, and its answer.
     is_asked: bool,
     holds: Option<Inventory>,
@@ -85,6 +87,10 @@ pub struct NodeGroup {
     attempt: u64,
     /// Until then, it is worth waiting for this many supervisors.
     awaited: (Instant, usize),
+    /// Whether the job has started ranks, under this leader or another.
+    pub has_run: bool,
+    /// The last step that any node has finished, as of the last survey.
+    pub reached: SnapshotId,
     /// Whether a signal ends the leader's own part in the job.
     pub stopping: bool,
 }
@@ -98,7 +104,11 @@ impl Link {
 
 impl Node {
     fn new(hello: Hello, link: Option<Link>) -> Node {
-        Node { hello, link, leaving: false, is_asked: false, holds: None }
+        Node { hello, link, leaving: false, is_unfit: false, is_asked: false, holds: None }
+    }
+
+    fn stays(&self) -> bool {
+        !self.leaving && !self.is_unfit
     }
 }
 
@@ -115,6 +125,8 @@ impl NodeGroup {
             on_loss,
             attempt: 0,
             awaited: (Instant::now(), 0),
+            has_run: false,
+            reached: SnapshotId::default(),
             stopping: false,
         }
     }
@@ -128,13 +140,19 @@ impl NodeGroup {
                 return Ok(NodeEvent::Rank(rank, event));
             }
             Notice::Report(_, Report::Rank { .. }) => {}
-            Notice::Report(index, Report::Holds(inventory)) => {
+            Notice::Report(index, Report::Holds(inventory, reached)) => {
+                self.reached = self.reached.max(reached);
                 self.nodes.entry(index).and_modify(|node| node.holds = Some(inventory));
             }
             Notice::Report(index, Report::Signalled) if self.info.placement.is_replaced() => {
                 self.nodes.entry(index).and_modify(|node| node.leaving = true);
             }
-            Notice::Report(_, Report::Signalled) | Notice::Signal(Signal::Stop) => self.stopping = true,
+            Notice::Report(_, Report::Signalled) | Notice::Signal(Signal::Stop) => {
+                self.stopping = true;
+                if !self.info.placement.is_replaced() {
+                    self.direct(&Directive::Stopping);
+                }
+            }
             Notice::Lost(index, loss) => return Ok(self.lose(index, loss)),
             Notice::Reopened(opening) => return Ok(NodeEvent::Reopened(opening)),
             Notice::Signal(Signal::GiveUp(reason)) => return Err(anyhow!(reason)),
@@ -155,12 +173,26 @@ impl NodeGroup {
             let loss = inbox.drain(|report| drop(notify.send(Notice::Report(index, report))));
             notify.send(Notice::Lost(index, loss)).ok();
         });
+        match self.check_fit(&hello) {
+            Err(error) if self.has_run => {
+                tracing::warn!("{error}, so the job goes on without {}", hello.id.name);
+                self.nodes.entry(index).and_modify(|node| node.is_unfit = true);
+                Ok(())
+            }
+            fit => fit,
+        }
+    }
+
+    fn check_fit(&self, hello: &Hello) -> Result<()> {
         let own = self.info.hello();
         let describe = |Hello { id, version, has_gpus, .. }: &Hello| {
             format!("{} runs lockstep {version} {} GPUs", id.name, if *has_gpus { "with" } else { "without" })
         };
         let is_alike = (&hello.version, hello.has_gpus) == (&own.version, own.has_gpus);
-        require!(is_alike, "{}, but {}; all nodes must be alike", describe(&hello), describe(&own));
+        require!(is_alike, "{}, but {}; all nodes must be alike", describe(hello), describe(&own));
+        // Before the first start, the job's own check says more.
+        let (ranks, most) = (self.staying().map(|node| node.hello.ranks).sum::<usize>(), self.info.most_ranks);
+        require!(ranks <= most || !self.has_run, "a batch of {most} micro-batches cannot be split over {ranks} ranks");
         Ok(())
     }
 
@@ -188,12 +220,12 @@ impl NodeGroup {
     }
 
     fn staying(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.values().filter(|node| !node.leaving)
+        self.nodes.values().filter(|node| node.stays())
     }
 
-    /// The numbers of the supervisors that are not there, or are about to go.
+    /// The numbers of the supervisors that are not there, are about to go, or do not fit.
     pub fn missing(&self) -> Vec<usize> {
-        (0..self.info.placement.count).filter(|index| self.nodes.get(index).is_none_or(|node| node.leaving)).collect()
+        (0..self.info.placement.count).filter(|index| self.nodes.get(index).is_none_or(|node| !node.stays())).collect()
     }
 
     /// The signalled followers.
@@ -207,11 +239,17 @@ impl NodeGroup {
         leaving.for_each(|link| link.outbox.send(&Directive::End(INTERRUPTED, None)));
     }
 
-    /// Puts a node on probation. `why` is the end of a sentence about it.
-    pub fn leave_out(&mut self, node: &NodeId, why: &str, trace: Trace) {
-        let minutes = self.probation.ban(node, Instant::now()).as_secs() / 60;
+    /// Puts a node on probation, unless the job needs it, and says whether it has. `why` ends a sentence about it.
+    pub fn leave_out(&mut self, node: &NodeId, why: &str, trace: Trace) -> bool {
+        let now = Instant::now();
+        let is_other = |other: &&Node| other.hello.id != *node && !self.probation.leaves_out(&other.hello.id, now);
+        if self.staying().filter(is_other).count() < self.info.fewest() {
+            return false;
+        }
+        let minutes = self.probation.ban(node, now).as_secs() / 60;
         tracing::warn!("{} {why}, and the job is faster without it; it is left out for {minutes} min", node.name);
         trace.tell(TraceEvent::LeftOut(node.index));
+        true
     }
 
     /// The supervisors that should run ranks now. Those on probation do only if the job would else have too few.
@@ -254,7 +292,7 @@ impl NodeGroup {
     }
 
     pub fn start(&mut self, job: &Job, roster: &Roster) {
-        self.attempt = job.attempt;
+        (self.attempt, self.has_run) = (job.attempt, true);
         if !self.awaits_more() {
             self.awaited = (Instant::now(), 0);
         }

@@ -17,12 +17,13 @@ pub struct MissingGpus {
     pub expected: usize,
 }
 
-/// The file `LOCKSTEP_OUTCOME`. It is written as it changes, so that it outlives a supervisor that is killed.
+/// The file `LOCKSTEP_OUTCOME`. The leader writes it as the job goes on, so that it outlives one that is killed.
 pub struct Outcome {
     file: Option<PathBuf>,
-    /// What a follower adds to the file's name, unless that file is in a pod of its own.
+    /// What a supervisor that does not lead adds to the file's name, unless that file is in a pod of its own.
     number: Option<usize>,
-    leads: bool,
+    /// `None` until it has led or followed.
+    leads: Option<bool>,
     advanced: bool,
     /// The node of each fault that had one.
     blamed: Vec<String>,
@@ -31,24 +32,32 @@ pub struct Outcome {
 impl Outcome {
     pub fn new(placement: &Placement) -> Outcome {
         let file = std::env::var_os("LOCKSTEP_OUTCOME").map(PathBuf::from);
-        let number = Some(placement.index).filter(|_| !placement.is_replaced());
-        Outcome { file, number, leads: placement.index == 0, advanced: false, blamed: Vec::new() }
+        let number = Some(placement.index).filter(|_| !placement.is_replaced() && placement.count > 1);
+        Outcome { file, number, leads: None, advanced: false, blamed: Vec::new() }
     }
 
-    /// Whoever leads writes the file that has no number.
     pub fn set_leads(&mut self, leads: bool) {
-        self.leads = leads;
+        self.leads = Some(leads);
+        if !leads {
+            // They are what a leader that was cut off has made of that.
+            self.blamed.clear();
+        }
     }
 
     /// A new checkpoint has been made.
     pub fn advance(&mut self) {
         if !std::mem::replace(&mut self.advanced, true) {
-            self.write("");
+            self.refresh();
         }
     }
 
+    /// It is written with the next change, by when a leader knows whether it still is one.
     pub fn blame(&mut self, node: String) {
         self.blamed.push(node);
+    }
+
+    /// Writes that the job goes on, over whatever an earlier leader has said of its own end.
+    pub fn refresh(&self) {
         self.write("");
     }
 
@@ -68,12 +77,17 @@ impl Outcome {
 
     fn write(&self, ending: &str) {
         let text = format!("{ending}advanced={}\nblamed={}\n", self.advanced, self.blamed.join(" "));
-        let Some(mut file) = self.file.clone() else { return };
-        if let Some(number) = self.number.filter(|_| !self.leads) {
-            file.add_extension(number.to_string());
-        }
-        if let Err(error) = std::fs::write(&file, text) {
-            tracing::warn!("cannot write {}: {error}", file.display());
+        let Some(plain) = self.file.clone() else { return };
+        let files = match (self.number, self.leads) {
+            (None, _) | (_, Some(true)) => vec![plain],
+            // Its end is the job's, unless the others go on without it.
+            (Some(0), None) => vec![plain.with_added_extension("0"), plain],
+            (Some(number), _) => vec![plain.with_added_extension(number.to_string())],
+        };
+        for file in files {
+            if let Err(error) = std::fs::write(&file, &text) {
+                tracing::warn!("cannot write {}: {error}", file.display());
+            }
         }
     }
 }

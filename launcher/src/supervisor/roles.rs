@@ -10,6 +10,7 @@ use lockstep_run::wandb::Uploader;
 use lockstep_trainer::job::Fault;
 use lockstep_trainer::plan::{Plan, Request};
 
+use super::NodeInfo;
 use super::election::{self, History, Role, Vacancy};
 use super::follower::{self, Disconnect};
 use super::leader::Leader;
@@ -19,7 +20,6 @@ use super::outcome::Outcome;
 use super::prometheus::{self, Gauges};
 use super::recorder::Recorder;
 use super::signals::Signals;
-use super::{NodeInfo, START_WAIT};
 use crate::console::Console;
 use crate::drill::Trace;
 use crate::exit::{self, BAD_INPUT, DONE, INTERRUPTED, require};
@@ -84,7 +84,7 @@ impl<'a> Supervisor<'a> {
             self.history.lost = None;
             let plan = plan.take();
             let code = match role {
-                Role::Over => Some(DONE),
+                Role::Over(code) => Some(code),
                 Role::Follower(stream, leader) => {
                     self.outcome.set_leads(false);
                     let disconnect = follower::follow(stream, leader.index, &self.info, self.signals)?;
@@ -145,7 +145,11 @@ impl<'a> Supervisor<'a> {
     fn lead(&mut self, plan: Option<Plan>, vacancy: Vacancy) -> Result<u8> {
         let info = self.info.clone();
         let is_successor = self.history.has_met;
-        let plan = plan.map_or_else(|| self.request.plan(Some(info.hardware), info.least_ranks()), Ok)?;
+        let going_on = vacancy.data_versions.map(|versions| self.request.going_on(versions)).transpose()?;
+        let plan = match plan.filter(|_| going_on.is_none()) {
+            Some(plan) => plan,
+            None => going_on.as_ref().unwrap_or(self.request).plan(Some(info.hardware), info.least_ranks())?,
+        };
         let scraped = match self.gauges.is_none().then(|| prometheus::listen(plan.config())).transpose() {
             // The last leader may have the port still, which is no reason to end the job.
             Err(error) if is_successor => {
@@ -180,11 +184,12 @@ impl<'a> Supervisor<'a> {
         let Placement { count, per_node, .. } = info.placement;
         let expected = vacancy.nodes.saturating_sub(usize::from(is_successor)) * per_node;
         // Any but the job's first leader has waited already, and the others need only find it.
-        let patience = if is_successor || info.placement.index > 0 { info.silence() / 2 } else { START_WAIT };
+        let patience = if is_successor || info.placement.index > 0 { info.silence() / 2 } else { info.start_wait() };
+        group.has_run = is_successor;
         group.wait_for(if vacancy.nodes > 0 { expected.min(count) } else { count }, patience);
 
         let leader = Leader::new(job, opening, &mut group, recorder, self.trace, self.console, self.outcome);
-        let ended = leader.lead(is_successor);
+        let ended = leader.lead();
         if ended.as_ref().is_err_and(is_deposed) {
             tracing::warn!("another of the job's processes has taken the lead");
             uploader.into_iter().for_each(Uploader::abandon);

@@ -7,6 +7,7 @@ use anyhow::Result;
 use lockstep_run::checkpoint::{PendingCheckpoints, RankFiles, ReplicaMismatch};
 use lockstep_run::writer::Started;
 use lockstep_trainer::job::{Activity, Event, Fault, Job};
+use lockstep_trainer::snapshot::SnapshotId;
 
 use super::display::Display;
 use super::network::Network;
@@ -23,6 +24,7 @@ use crate::protocol::{Directive, HEARTBEAT, Loss, Message, NodeId, Order, RankEv
 /// How long a rank's complaint about a peer waits for that peer's own failure, which is the one worth telling.
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
 const WAIT_FOR_LINES: Duration = Duration::from_millis(500);
+const BETWEEN_OUTCOMES: Duration = Duration::from_secs(30);
 const BETWEEN_REVIEWS: Duration = Duration::from_millis(100);
 /// A slow node is left out if steps would take at most this share of their time without it.
 const WORTH_A_RESTART: f64 = 0.9;
@@ -65,6 +67,7 @@ pub struct RoundEnd {
     pub reached: Option<u64>,
     /// When they made their last checkpoint.
     pub saved_at: Option<Instant>,
+    pub has_stepped: bool,
     pub took_snapshot: bool,
     /// Whether the caches hold a later step than the store.
     pub is_ahead: bool,
@@ -121,17 +124,22 @@ impl<'a> Round<'a> {
         }
         self.group.direct(&Directive::Halt);
         let is_ahead = self.snapshots.step().is_some_and(|step| step > self.saved);
-        Ok(RoundEnd { failure: failure?, is_ahead, ..self.ending })
+        Ok(RoundEnd { failure: failure?, is_ahead, has_stepped: self.first_step_at.is_some(), ..self.ending })
     }
 
     fn first_cause(&mut self, outcome: &mut Outcome) -> Result<Option<Failure>> {
         let mut complaint: Option<(Instant, Failure)> = None;
         let mut clock = Instant::now();
+        let mut until_refresh = Duration::ZERO;
         // Until a step is done, ranks that are to stop have nothing to save.
         while self.running > 0 && (self.first_step_at.is_some() || self.ending.interruption.is_none()) {
             let event = self.group.next()?;
             // Time in which this process was itself suspended does not count against the ranks.
             let passed = std::mem::replace(&mut clock, Instant::now()).elapsed().min(HEARTBEAT);
+            until_refresh = until_refresh.checked_sub(passed).unwrap_or_else(|| {
+                outcome.refresh();
+                BETWEEN_OUTCOMES
+            });
             let failure = self.take(event).or_else(|| self.judge(passed));
             self.settle_snapshot();
             self.review();
@@ -153,9 +161,8 @@ impl<'a> Round<'a> {
 
     /// Has the ranks save and stop after a signal, or if other nodes than theirs should run the job.
     fn review(&mut self) {
-        let only_saves = self.job.snapshot.as_ref().is_some_and(|snapshot| snapshot.id.step == self.job.last_step);
         let is_due = self.group.stopping || self.reviewed.elapsed() >= BETWEEN_REVIEWS;
-        if only_saves || !is_due || self.ending.interruption.is_some() {
+        if self.job.only_saves() || !is_due || self.ending.interruption.is_some() {
             return;
         }
         self.reviewed = Instant::now();
@@ -246,6 +253,7 @@ impl<'a> Round<'a> {
                 }
             }
             RankEvent::Message(Message::Heartbeat(heartbeat)) => self.watchdog.hear(rank, Some(heartbeat)),
+            RankEvent::Message(Message::Reached(_)) => {}
             RankEvent::Message(Message::Barrier(offer)) => {
                 self.offers.insert(rank, offer);
                 if self.offers.len() == self.roster.ranks() {
@@ -307,7 +315,9 @@ impl<'a> Round<'a> {
             self.group.direct(&Directive::Ranks(Order::Snapshot(self.snapshots.first_interval())));
         }
         let (ranks, nodes) = (self.roster.ranks(), self.roster.names());
-        self.recorder.record(Entry::Started(Started { step, skipped, ranks, nodes, snapshot }));
+        let SnapshotId { attempt, step: furthest } = self.group.reached;
+        let started = Started { step, skipped, ranks, nodes, snapshot, reached: (attempt, furthest) };
+        self.recorder.record(Entry::Started(started));
     }
 
     fn saved(&mut self, rank: usize, share: RankFiles) -> Option<Failure> {
@@ -331,7 +341,7 @@ impl<'a> Round<'a> {
 
     fn leave_out_if_faster(&mut self, node: &NodeId, ratio: f64) {
         let slowdown = self.roster.slowdown_without(node, ratio, self.job.config.batch.micro_batches());
-        if slowdown <= WORTH_A_RESTART && self.roster.ids().len() > self.group.info.fewest() {
+        if slowdown <= WORTH_A_RESTART {
             self.group.leave_out(node, &format!("takes {ratio:.1} times as long as most"), self.trace);
         }
     }

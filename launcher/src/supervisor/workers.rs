@@ -9,10 +9,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use lockstep_trainer::job::{Job, RankInfo};
+use lockstep_trainer::snapshot::SnapshotId;
 use signal_hook::consts::SIGKILL;
 
 use super::{NodeInfo, cores, network};
-use crate::protocol::{Assignment, Directive, Inbox, Loss, Order, Outbox, RankEvent, Report, silent_for};
+use crate::protocol::{Assignment, Directive, Inbox, Loss, Message, Order, Outbox, RankEvent, Report, silent_for};
 
 /// A process that is stuck in a driver ignores even SIGKILL.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,7 +49,11 @@ impl WorkerGroup {
                 }
             }
             Directive::Keep(keep) => self.info.cache.keep(keep.clone()),
-            Directive::Survey => (self.report)(Report::Holds(self.info.cache.inventory())),
+            Directive::Survey => {
+                let reached = *self.info.reached.lock().expect("nothing panics while it holds the lock");
+                (self.report)(Report::Holds(self.info.cache.inventory(), reached));
+            }
+            Directive::Stopping => {}
             Directive::Halt | Directive::Taken | Directive::End(..) => self.halt(),
         }
     }
@@ -92,13 +97,20 @@ impl WorkerGroup {
         let process = Process(Arc::new(child.into()));
         let outbox = Outbox::new(socket);
         let Assignment { address, caches, .. } = assignment.clone();
-        let rank_info = RankInfo { rank, local_rank, hardware, node: placement.node.clone(), address, caches };
+        let (node, tells_steps) = (placement.node.clone(), own == 0 && placement.count > 1);
+        let rank_info = RankInfo { rank, local_rank, hardware, node, address, caches, tells_steps };
         outbox.send(&Order::Train(Box::new(job.clone()), rank_info));
         self.ranks.push((process.clone(), outbox));
         let tell_line = tell.clone();
         let output = std::thread::spawn(move || read_lines(output, |line| tell_line(RankEvent::Printed(line))));
+        let (attempt, reached) = (job.attempt, self.info.reached.clone());
         std::thread::spawn(move || {
-            let loss = inbox.drain(|message| tell(RankEvent::Message(message)));
+            let loss = inbox.drain(|message| match message {
+                Message::Reached(step) => {
+                    *reached.lock().expect("nothing panics while it holds the lock") = SnapshotId { attempt, step }
+                }
+                message => tell(RankEvent::Message(message)),
+            });
             let status = (loss == Loss::Closed).then(|| process.wait(Instant::now() + silence)).flatten();
             if status.is_some() {
                 // Its last lines go before the report of its end.

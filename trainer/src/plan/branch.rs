@@ -60,7 +60,7 @@ pub fn stored_recipe(
     let weights = (datasets.len() > 1).then(|| datasets.iter().map(|dataset| dataset.share).collect());
     // Without a checkpoint, nothing else would tell what the user had set from what the data had implied.
     let is_exact = from.is_none() && !has_other_data && !has_checkpoint(&Store::open(url)?)?;
-    Ok((ConfigSource::of_run(families, url, &config, settings, is_exact)?, Data { urls, weights, newest: false }))
+    Ok((ConfigSource::of_run(families, url, &config, settings, is_exact)?, Data { urls, weights, ..Data::default() }))
 }
 
 impl BranchPoint {

@@ -42,6 +42,7 @@ use pretrained::Pretrained;
 use start::Start;
 
 /// What the user has asked `lockstep train` for.
+#[derive(Clone)]
 pub struct Request {
     /// The config as it was given.
     pub config: ConfigSource,
@@ -101,7 +102,8 @@ impl Plan<'_> {
         let Plan { request, store, mixture, module, pretrained, notes, job } = self;
         let program = job.hardware.program(job.kernels.clone());
         let mut attempt = Attempt::new(job.run.clone(), job.ranks(), job.last_step, program);
-        attempt.rendezvous = rendezvous;
+        let data_versions = mixture.datasets().iter().map(Dataset::version).collect();
+        attempt.rendezvous = rendezvous.map(|rendezvous| Rendezvous { data_versions, ..rendezvous });
         attempt.run_id = job.run_id.clone();
         let lease = Lease::take(&store, attempt, after)?;
         let store = lease.store().clone();

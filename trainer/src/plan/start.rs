@@ -36,6 +36,18 @@ impl Request {
         Ok(Request { from: from.or(self.from), ..self })
     }
 
+    /// For a supervisor that takes over a running job. Its datasets may have grown since that began, and the source of
+    /// `--init` may have trained on, so it takes these versions and the run's own copy of the first weights.
+    pub fn going_on(&self, data_versions: Vec<u32>) -> Result<Request> {
+        let mut request = self.clone();
+        request.data.versions = data_versions;
+        let store = Store::open(&self.run)?;
+        if self.init.is_some() && Pretrained::own_copy(self.config.families(), &store)?.is_some() {
+            request.init = None;
+        }
+        Ok(request)
+    }
+
     /// What `--from` leads to, until the run has a checkpoint of its own.
     pub(super) fn parent(&self, store: &Store) -> Result<Option<Parent>> {
         match &self.from {
