@@ -94,7 +94,10 @@ impl Drop for Job<'_> {
 fn pods_go_on_without_one_that_is_silent_evicted_or_pending_and_take_in_its_replacement() {
     let (lab, run) = (Lab::new(), s3("run"));
     let mut job = Job::prepare(&lab, "rejoining");
-    let flags = format!("--data {} --run {run} {ENDLESS} {UNSAVED} --ranks 1", synth(&lab));
+    // The machine may have fewer cores than there are pods.
+    let container = json!({"name": "lockstep", "resources": {"requests": {"cpu": "100m"}}});
+    lab.write("small.json", json!({"spec": {"template": {"spec": {"containers": [container]}}}}).to_string());
+    let flags = format!("--data {} --run {run} {ENDLESS} {UNSAVED} --ranks 1 --patch small.json", synth(&lab));
     job.submit(&flags);
     let mut story = Vec::new();
     let mut then = |texts: &[&'static str]| {
@@ -118,7 +121,7 @@ fn pods_go_on_without_one_that_is_silent_evicted_or_pending_and_take_in_its_repl
     lab.write("eviction", eviction.to_string());
     job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{leader}/eviction -f eviction"));
     then(&["saving and stopping", "leads the job from now on", "going on with 3 of 4 nodes", "samples/s"]);
-    job.kubectl(&format!("delete pod {}", job.running(3).unwrap()));
+    job.kubectl(&format!("delete pod {} --wait=false", job.running(3).unwrap()));
     then(&["saving and stopping", "resuming", "samples/s"]);
     assert_eq!(job.running(1), survivor);
     job.kubectl(&format!("delete job {} --cascade=foreground", job.name));

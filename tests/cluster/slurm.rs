@@ -134,14 +134,16 @@ fn a_job_of_four_nodes_outlives_a_failed_node_and_its_leader_and_the_next_takes_
     lab.next_snapshot(&run);
     kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();
     job.then(&["leads the job from now on", "going on with 2 of 4 nodes: n2, n4", IN_MEMORY, "samples/s"]);
+    lab.call(&format!("scontrol requeue {}", job.id));
+    job.then(&["stopped at step", "4 CPU ranks on 4 nodes", "samples/s"]);
     lab.call(&format!("scancel {}", job.id));
-    job.ends("CANCELLED", 0);
+    job.ends("CANCELLED", 1);
     job.then(&["stopped at step"]);
 
     // This one reaches its end without its leader, and srun's exit code is not the job's.
     lab.spawn(Command::new("scontrol").args(["update", "nodename=n3", "state=drain", "reason=test"])).finish();
     poll("the nodes", || lab.call("sinfo -h -p gpu -o %D%T").contains("3idle"));
-    let last = lab.status(&run)["step"].as_u64().unwrap() + 500;
+    let last = lab.status(&run)["step"].as_u64().unwrap() + 300;
     let mut job = Job::submit(&lab, &format!("{flags} --nodes 2:4 --stop-at {last}"));
     job.then(&["3 CPU ranks on 3 nodes"]);
     kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();

@@ -182,6 +182,11 @@ impl Directives {
         Ok(size)
     }
 
+    /// Given a range of nodes and the tasks of each, sbatch takes only the fewest nodes.
+    pub fn leaves_tasks_to_srun(&self, job: &Job) -> bool {
+        job.fewest_nodes.is_some_and(|fewest| fewest < job.nodes) && self.given("ntasks").is_none()
+    }
+
     /// All of a job's lines. `memory_mib` is the estimate for a node.
     pub fn lines(&self, job: &Job, cpus: usize, memory_mib: Option<usize>) -> Vec<String> {
         // A short job must get to train before it is warned.
@@ -190,9 +195,11 @@ impl Directives {
         let mut lines = vec![
             format!("--job-name={}", job.name),
             format!("--nodes={}{}", job.fewest_nodes.map_or(String::new(), |fewest| format!("{fewest}-")), job.nodes),
-            "--ntasks-per-node=1".into(),
-            format!("--cpus-per-task={cpus}"),
         ];
+        if !self.leaves_tasks_to_srun(job) {
+            lines.push("--ntasks-per-node=1".into());
+        }
+        lines.push(format!("--cpus-per-task={cpus}"));
         if job.is_elastic() {
             lines.push("--no-kill".into());
         }
@@ -218,8 +225,8 @@ impl Directives {
     /// The variables that would override one of `lines`, or clash with it.
     pub fn overriding_variables(&self, lines: &[String]) -> Vec<&str> {
         let settings = Vec::from_iter(lines.iter().map(|line| Setting::of_line(line)));
-        // The log is on standard error, and a job without GPUs has no line for them.
-        let is_ours = |variable: &Setting| ["error", "gpus"].contains(&variable.topic());
+        // The log is on standard error, a job without GPUs has no line for them, and a range has none for tasks.
+        let is_ours = |variable: &Setting| ["error", "gpus", "ntasks"].contains(&variable.topic());
         let is_set = |variable: &Setting| {
             settings.iter().any(|setting| setting.topic() == variable.topic() || setting.option == variable.option)
         };

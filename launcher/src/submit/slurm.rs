@@ -109,6 +109,7 @@ impl Submitter<'_> {
         let values = context! {
             directives, folder,
             is_elastic => job.is_elastic(),
+            sets_tasks => self.directives.leaves_tasks_to_srun(job),
             gpus_per_node => job.gpus_per_node,
             program => self.program.display().to_string(),
             container => container.transpose()?.unwrap_or_default(),

@@ -134,9 +134,9 @@ impl Search<'_> {
                 newest.silent_for >= term || (history.has_met && leader.yields && waited >= turn)
             }
             (Some(_), State::Dead) => true,
-            _ if is_first => return Some(Vacancy::default()),
             // Its pod was evicted.
             (Some(_), State::Stopped) if placement.is_replaced() => true,
+            _ if is_first => return Some(Vacancy::default()),
             // The rest is for a job whose number 0 does not come. An attempt that has just ended shows that it did.
             _ if history.has_met || (newest.has_changed && newest.leader.is_some()) => false,
             (_, State::Running) => newest.silent_for >= TERM + START_WAIT,
@@ -144,9 +144,9 @@ impl Search<'_> {
             _ if newest.may_be_private => placement.is_replaced() || info.recovery.min_nodes > 0,
             _ => true,
         };
-        // Number 0, or its replacement, has a head start.
+        // A new number 0 has a head start.
         let turn = match history.has_met {
-            _ if placement.index == 0 => Duration::ZERO,
+            _ if is_first => Duration::ZERO,
             true => Duration::from_secs(info.recovery.replace_seconds),
             false if info.fewest() < placement.count => START_WAIT,
             false => return None,

@@ -165,12 +165,20 @@ impl<'a> Supervisor<'a> {
             None => self.listener = Some(Listener::open(&info, self.meeting.clone(), notify.clone())?),
         }
         let rendezvous = self.listener.as_ref().map(|listener| listener.rendezvous.clone());
+        let listen = || {
+            let on_signal = notify.clone();
+            self.signals
+                .listen(info.recovery.grace_seconds, move |signal| drop(on_signal.send(Notice::Signal(signal))));
+        };
+        // A signal ends a first leader's wait for the run at once. A successor does not wait, and must close its attempt.
+        if vacancy.after.is_some() {
+            listen();
+        }
         let (job, writer) = plan.begin(rendezvous, vacancy.after)?;
         let opening = writer.opening(job.checkpoints.clone())?;
 
         self.outcome.set_leads(true);
-        let on_signal = notify.clone();
-        self.signals.listen(info.recovery.grace_seconds, move |signal| drop(on_signal.send(Notice::Signal(signal))));
+        listen();
         let run = writer.run().clone();
         if let Some(listener) = scraped {
             self.gauges = Some(Gauges::serve(listener, &run.url(), job.config.steps, writer.restarts())?);

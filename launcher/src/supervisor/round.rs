@@ -142,7 +142,9 @@ impl<'a> Round<'a> {
             });
             let failure = self.take(event).or_else(|| self.judge(passed));
             self.settle_snapshot();
-            self.review();
+            if failure.is_none() {
+                self.review();
+            }
             if self.ending.saved_at.is_some() {
                 outcome.advance();
             }
