@@ -46,6 +46,8 @@ pub struct Injector {
     /// The run's.
     pub store: Store,
     pub random: Random,
+    /// When the job had got over the last one.
+    pub last_fault: Instant,
 }
 
 impl Fault {
@@ -85,6 +87,7 @@ impl Injector {
         if fault == Fault::NetworkParted {
             self.cluster.part(&[])?;
         }
+        self.last_fault = recovered;
         Ok(Cost {
             what,
             detected: detected.unwrap_or(recovered).saturating_duration_since(began),
@@ -107,8 +110,8 @@ impl Injector {
             _ => {}
         }
         self.cluster.catch_up()?;
-        let (since, is_during) = (Instant::now(), fault == Fault::DuringSnapshot);
-        let is_settled = || !is_during && since.elapsed() > WAIT_FOR_SNAPSHOT;
+        let is_during = fault == Fault::DuringSnapshot;
+        let is_settled = || !is_during && self.last_fault.elapsed() > WAIT_FOR_SNAPSHOT;
         self.cluster.until(|event| (matches!(event, TraceEvent::Snapshotting) || is_settled()).then_some(()))?;
         if is_during {
             return Ok(());

@@ -97,7 +97,8 @@ impl Subject<'_> {
 fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String; 2]) -> Result<()> {
     let cluster = subject.start(&[format!("--run={disturbed}")])?;
     let random = Random::new(drill.seed, 0, 0, "drill");
-    let costs = disturb(drill, &subject.kinds, Injector { cluster, store: Store::open(disturbed)?, random })?;
+    let injector = Injector { cluster, store: Store::open(disturbed)?, random, last_fault: Instant::now() };
+    let costs = disturb(drill, &subject.kinds, injector)?;
     let status = Run::open(disturbed)?.status()?;
 
     let last = status.step;

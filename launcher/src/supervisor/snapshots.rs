@@ -8,10 +8,11 @@ use lockstep_trainer::job::Job;
 use lockstep_trainer::snapshot::{Copied, Keep, Kept, SnapshotId};
 
 /// The share of the time that snapshots are given. It leaves room below 2 % for what the ranks cannot measure.
-const BUDGET: f64 = 0.015;
+const BUDGET: f64 = 1.0 / 60.0;
 /// More often would only fill the network with connections.
 const LEAST_INTERVAL: Duration = Duration::from_millis(500);
-/// What the first snapshot is taken to cost.
+/// An attempt's first snapshots also allocate the memory of all, so what the next will cost is guessed from its size.
+const ALLOCATING: usize = 2;
 const BYTES_A_SECOND: f64 = 1e9;
 
 /// Each step's metrics, as a line of JSON.
@@ -26,7 +27,8 @@ pub struct Snapshots {
     rows: Option<Rows>,
     /// The ranks' reports of the snapshot under way.
     copied: Vec<Copied>,
-    first_interval: Duration,
+    taken: usize,
+    guess: Duration,
     has_warned: bool,
 }
 
@@ -42,14 +44,15 @@ impl Snapshots {
             kept,
             rows: (has_followers && (job.config.recovery.snapshots || kept.is_some())).then_some(rows),
             copied: Vec::new(),
-            // A fault may have left some shares with a single copy.
-            first_interval: if kept.is_some() { Duration::ZERO } else { interval(guess) },
+            taken: 0,
+            guess,
             has_warned: false,
         }
     }
 
     pub fn first_interval(&self) -> Duration {
-        self.first_interval
+        // A fault may have left some shares with a single copy.
+        if self.kept.is_some() { Duration::ZERO } else { interval(self.guess) }
     }
 
     /// The step of the snapshot that a restart may use.
@@ -96,6 +99,8 @@ impl Snapshots {
             Some(_) => {}
         }
         let cost = copied.iter().map(|copied| copied.cost).max().unwrap_or_default();
+        self.taken += 1;
+        let cost = if self.taken <= ALLOCATING { cost.min(self.guess) } else { cost };
         Some((self.keep(step, stored), interval(cost)))
     }
 
@@ -136,7 +141,8 @@ mod tests {
             kept: None,
             rows: Some(Rows::new()),
             copied: Vec::new(),
-            first_interval: Duration::ZERO,
+            taken: ALLOCATING,
+            guess: Duration::ZERO,
             has_warned: false,
         }
     }

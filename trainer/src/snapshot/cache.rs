@@ -26,6 +26,8 @@ struct Held {
     keep: Keep,
     /// Each share with its files' bytes.
     shares: Vec<(Share, Vec<Bytes>)>,
+    /// The files that were dropped last. The next ones take their memory, whose pages need not be mapped again.
+    spare: Vec<Bytes>,
 }
 
 /// The leader's word on which snapshot counts.
@@ -88,7 +90,7 @@ impl Cache {
         let mut stream = limited(stream, patience)?;
         match read_line(&mut stream)? {
             Request::Put(share) => {
-                let files = share.files.iter().map(|file| match read_up_to(&mut stream, file.size)? {
+                let files = share.files.iter().map(|file| match read_up_to(&mut stream, file.size, self.room(file))? {
                     bytes if bytes.len() as u64 == file.size => Ok(bytes),
                     _ => Err(io::Error::from(ErrorKind::UnexpectedEof)),
                 });
@@ -110,7 +112,8 @@ impl Cache {
     pub fn keep(&self, mut keep: Keep) {
         let held = &mut *self.held();
         let kept = keep.kept.as_ref().map(|kept| kept.id);
-        held.shares.retain(|(share, _)| share.id > keep.through || Some(share.id) == kept);
+        let dropped = held.shares.extract_if(.., |(share, _)| share.id <= keep.through && Some(share.id) != kept);
+        held.spare = dropped.flat_map(|(_, files)| files).collect();
         if held.keep.through.attempt == keep.through.attempt && kept.is_some() {
             keep.rows.append(&mut held.keep.rows);
         }
@@ -122,6 +125,12 @@ impl Cache {
     pub fn inventory(&self) -> Inventory {
         let held = self.held();
         Inventory { keep: held.keep.clone(), shares: held.shares.iter().map(|(share, _)| share.clone()).collect() }
+    }
+
+    fn room(&self, file: &File) -> Vec<u8> {
+        let spare = &mut self.held().spare;
+        let fitting = spare.iter().position(|bytes| bytes.len() as u64 == file.size);
+        fitting.map(|at| spare.swap_remove(at).into()).unwrap_or_default()
     }
 
     fn held(&self) -> MutexGuard<'_, Held> {
@@ -138,7 +147,7 @@ impl CacheAddress {
     }
 
     pub(super) fn get(&self, file: &File, patience: Duration) -> io::Result<Bytes> {
-        match read_up_to(&mut self.ask(&Request::Get(file.sha256.clone()), patience)?, file.size)? {
+        match read_up_to(&mut self.ask(&Request::Get(file.sha256.clone()), patience)?, file.size, Vec::new())? {
             // The supervisor has died on the way, and the leader is about to notice.
             bytes if (1..file.size).contains(&(bytes.len() as u64)) => Err(ErrorKind::UnexpectedEof.into()),
             bytes => Ok(bytes),
@@ -167,8 +176,9 @@ fn read_line<T: DeserializeOwned>(stream: &mut impl BufRead) -> io::Result<T> {
     Ok(serde_json::from_str(&line)?)
 }
 
-fn read_up_to(stream: &mut impl Read, size: u64) -> io::Result<Bytes> {
-    let mut bytes = Vec::with_capacity(size as usize);
+fn read_up_to(stream: &mut impl Read, size: u64, mut bytes: Vec<u8>) -> io::Result<Bytes> {
+    bytes.clear();
+    bytes.reserve_exact(size as usize);
     stream.take(size).read_to_end(&mut bytes)?;
     Ok(bytes.into())
 }

@@ -81,8 +81,10 @@ impl Snapshotter {
             });
             let sent =
                 downloaded.map_err(|error| error.to_string()).and_then(|()| files.send(share, &caches, patience));
-            // Beside a GPU, cores are idle, and only the copy can hold up the next exchange.
-            let beside = copied_after.unwrap_or(thread_time() + sent.clone().unwrap_or_default());
+            // Beside a GPU, cores are idle, and only the copy can hold up the next exchange. On CPUs, the step's threads
+            // make up for the one whose core is taken.
+            let used = thread_time() + sent.clone().unwrap_or_default();
+            let beside = copied_after.unwrap_or(used / rayon::current_num_threads() as u32);
             let copied = Copied { step: id.step, cost: pause + beside, waits_for, failure: sent.err() };
             supervisor.report(Event::Copied(copied));
             files
