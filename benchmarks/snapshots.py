@@ -1,6 +1,5 @@
 """What snapshots cost a training run."""
 
-import json
 import signal
 import statistics
 import subprocess
@@ -9,6 +8,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from watching import metrics
 
 MARK = "perf/snapshot_seconds"
 
@@ -29,8 +30,7 @@ def cost(lockstep: Path, preset: str, snapshots: int) -> dict[str, float]:
                 if job.poll() is not None:
                     raise SystemExit(f"{preset} has ended early")
                 time.sleep(10)
-                logged = subprocess.run([lockstep, "metrics", run], stdout=subprocess.PIPE, check=True).stdout
-                rows = [json.loads(line) for line in logged.splitlines()]
+                rows = metrics(lockstep, run)
             job.send_signal(signal.SIGTERM)
     seconds = [0.0] + [later["perf/timestamp"] - row["perf/timestamp"] for row, later in pairwise(rows)]
     marked = [index for index, row in enumerate(rows[:-1]) if MARK in row][1:]

@@ -55,18 +55,19 @@ impl Lease {
 
     /// Fails unless the run is still this job's. It must come before each round of writes.
     pub(crate) fn check(&self) -> Result<()> {
-        let stored = self.store.get(&attempt::key(self.number))?;
-        // A file that is damaged is soon written again, and a successor may have added the last steps to it.
-        let is_ours = |bytes: Bytes| {
-            let identity = |attempt: &Attempt| (attempt.process.clone(), attempt.timing.began);
-            serde_json::from_slice(&bytes).ok().is_none_or(|stored| identity(&stored) == identity(&self.attempt))
+        let Some(stored) = self.store.get(&attempt::key(self.number))? else { return Err(gone(&self.store)) };
+        let is_followed = self.store.get(&attempt::key(self.number + 1))?.is_some();
+        let is_ours = match serde_json::from_slice::<Attempt>(&stored) {
+            // A file that is damaged is soon written again.
+            Err(_) => true,
+            // A successor may have added the last steps to it.
+            Ok(stored) if is_followed => stored.process == self.attempt.process,
+            Ok(_) => stored == self.written,
         };
-        if !stored.is_some_and(is_ours) {
-            return Err(gone(&self.store));
-        }
-        match self.store.get(&attempt::key(self.number + 1))? {
-            Some(_) => Err(self.taken_over()),
-            None => Ok(()),
+        match (is_ours, is_followed) {
+            (false, _) => Err(gone(&self.store)),
+            (true, true) => Err(self.taken_over()),
+            (true, false) => Ok(()),
         }
     }
 

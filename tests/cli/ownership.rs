@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::exporting::read_json;
-use crate::lab::{ENDLESS, Lab, train};
+use crate::lab::{ENDLESS, Lab, train, wait_until};
 use crate::robots::write_arm;
 
 /// Each is near a name that lockstep writes.
@@ -87,6 +87,18 @@ fn a_job_whose_run_is_deleted_moved_or_replaced_stops_and_leaves_the_place_alone
         assert_eq!(lab.path("run").exists(), is_replaced);
     }
     lab.call("diff -r finished run");
+}
+
+#[test]
+fn a_job_whose_run_is_overwritten_by_a_backup_of_itself_stops() {
+    let lab = Lab::new();
+    let mut job = lab.start(&train("run", &format!("{ENDLESS} --set checkpoint.every=0")));
+    job.wait_for("samples/s");
+    let attempt = "run/attempts/000001.json";
+    let backup = lab.read(attempt);
+    wait_until("a heartbeat", || lab.read(attempt) != backup);
+    lab.write(attempt, backup);
+    job.finish().failed(1, &["was deleted, moved or replaced"]);
 }
 
 #[test]

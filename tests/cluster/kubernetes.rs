@@ -116,10 +116,20 @@ fn pods_go_on_without_one_that_is_silent_evicted_or_pending_and_take_in_its_repl
     job.signal(2, Signal::KILL);
     then(&["has joined", "going on with 4 of 4 nodes", "samples/s"]);
 
-    let (lost, survivor) = (lab.status(&run)["steps_lost"].clone(), job.running(1));
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": leader}});
-    lab.write("eviction", eviction.to_string());
-    job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{leader}/eviction -f eviction"));
+    let lost = lab.status(&run)["steps_lost"].clone();
+    let survivor = job.running(1);
+    let evict = |pod: &str| {
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        lab.write("eviction", eviction.to_string());
+        job.kubectl(&format!("create --raw /api/v1/namespaces/rejoining/pods/{pod}/eviction -f eviction"));
+    };
+    let follower = job.running(3).unwrap();
+    evict(&follower);
+    then(&["saving and stopping", "resuming", "samples/s"]);
+    poll("its replacement", || job.running(3).is_some_and(|pod| pod != follower) && lab.status(&run)["nodes"] == 4);
+    assert_eq!(job.running(0).as_ref(), Some(&leader));
+
+    evict(&leader);
     then(&["saving and stopping", "leads the job from now on", "going on with 3 of 4 nodes", "samples/s"]);
     job.kubectl(&format!("delete pod {} --wait=false", job.running(3).unwrap()));
     then(&["saving and stopping", "resuming", "samples/s"]);

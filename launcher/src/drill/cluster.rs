@@ -51,6 +51,8 @@ pub struct Cluster {
     left_out: Vec<usize>,
     /// All ranks that have not been seen to be gone.
     spawned: Vec<Pid>,
+    /// The step and the weights' digest of every checkpoint, and of a step that was saved twice, both.
+    pub digests: Vec<(u64, String)>,
 }
 
 impl Cluster {
@@ -72,6 +74,7 @@ impl Cluster {
             is_stepping: false,
             left_out: Vec::new(),
             spawned: Vec::new(),
+            digests: Vec::new(),
         };
         cluster.replace_lost().map(|()| cluster)
     }
@@ -147,6 +150,7 @@ impl Cluster {
             TraceEvent::Spawned(node, pid) => self.ranks.extend(Pid::from_raw(*pid as i32).map(|pid| (*node, pid))),
             TraceEvent::Started(step) => self.step = *step,
             TraceEvent::Stepped(step) => (self.step, self.is_stepping) = (*step, true),
+            TraceEvent::Saved(step, digest) => self.digests.push((*step, digest.clone())),
             TraceEvent::Fault => self.is_stepping = false,
             TraceEvent::LeftOut(index) => self.left_out.push(*index),
             TraceEvent::Snapshotting => {}

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lockstep_dataset::Random;
+use lockstep_run::checkpoint::CheckpointKind;
 use lockstep_store::Store;
 use rustix::process::{Signal, kill_process};
 
@@ -67,6 +68,7 @@ impl Fault {
 
 impl Injector {
     pub fn inject(&mut self, fault: Fault) -> Result<Cost> {
+        let stored = CheckpointKind::Recent.committed(&self.store)?.pop().unwrap_or(0);
         self.prepare(fault)?;
         let began = Instant::now();
         let (what, detected) = self.cause(fault)?;
@@ -84,6 +86,11 @@ impl Injector {
                 _ => {}
             }
         };
+        let resumed = resumed.unwrap_or(0);
+        ensure!(
+            resumed >= stored,
+            "after \"{what}\" the job went back to step {resumed}, and lost the checkpoint of {stored}"
+        );
         if fault == Fault::NetworkParted {
             self.cluster.part(&[])?;
         }
@@ -92,7 +99,7 @@ impl Injector {
             what,
             detected: detected.unwrap_or(recovered).saturating_duration_since(began),
             recovered: recovered.saturating_duration_since(began),
-            steps_lost: reached.saturating_sub(resumed.unwrap_or(0)),
+            steps_lost: reached.saturating_sub(resumed),
             nodes: self.cluster.members.len(),
             step: self.cluster.step,
         })

@@ -4,8 +4,9 @@ mod cluster;
 mod faults;
 mod trace;
 
-pub use trace::{Cable, Trace, TraceEvent, is_cut_off};
+pub use trace::{PartitionableStream, Trace, TraceEvent, is_cut_off};
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -97,15 +98,20 @@ impl Subject<'_> {
 fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String; 2]) -> Result<()> {
     let cluster = subject.start(&[format!("--run={disturbed}")])?;
     let random = Random::new(drill.seed, 0, 0, "drill");
-    let injector = Injector { cluster, store: Store::open(disturbed)?, random, last_fault: Instant::now() };
-    let costs = disturb(drill, &subject.kinds, injector)?;
+    let mut injector = Injector { cluster, store: Store::open(disturbed)?, random, last_fault: Instant::now() };
+    let costs = disturb(drill, &subject.kinds, &mut injector)?;
     let status = Run::open(disturbed)?.status()?;
 
     let last = status.step;
     tracing::info!("running the same {last} steps undisturbed");
-    subject.start(&[format!("--run={undisturbed}"), format!("--stop-at={last}")])?.ends_with(DONE)?;
+    let mut control = subject.start(&[format!("--run={undisturbed}"), format!("--stop-at={last}")])?;
+    control.ends_with(DONE)?;
+    let digests = BTreeMap::from_iter(std::mem::take(&mut control.digests));
+    let is_unlike = |(step, digest): &&(u64, String)| digests.get(step).is_some_and(|expected| expected != digest);
+    let other_weights = injector.cluster.digests.iter().filter(is_unlike).map(|&(step, _)| step).min();
     let (rows, expected) = (logged(disturbed)?, logged(undisturbed)?);
-    let first_unlike = rows.iter().zip(&expected).find(|(row, expected)| row != expected).map(|(row, _)| step_of(row));
+    let other_metrics = rows.iter().zip(&expected).find(|(row, expected)| row != expected).map(|(row, _)| step_of(row));
+    let first_unlike = other_weights.into_iter().chain(other_metrics).min();
     let is_same_end = status.weights_digest == Run::open(undisturbed)?.status()?.weights_digest;
 
     let row = |[what, nodes, detected, recovered, lost, same]: [&str; 6]| {
@@ -114,7 +120,7 @@ fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String;
     row(["fault", "nodes", "time to detect", "time to recover", "steps lost", "same weights"])?;
     for (at, Cost { what, detected, recovered, steps_lost, nodes, step }) in costs.iter().enumerate() {
         let [detected, recovered] = [detected, recovered].map(|time| format!("{:.2} s", time.as_secs_f64()));
-        // A step's loss and gradient norm show its weights. Only the last ones have a digest.
+        // Between checkpoints there is no digest, but a step's loss and gradient norm show its weights.
         let is_same = first_unlike.is_none_or(|first| first > *step) && (is_same_end || at + 1 < costs.len());
         let [nodes, lost] = [nodes.to_string(), steps_lost.to_string()];
         row([what, &nodes, &detected, &recovered, &lost, if is_same { "yes" } else { "NO" }])?;
@@ -122,12 +128,15 @@ fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String;
     if drill.every.is_some() {
         print(format!("steps that count took {:.1} % of the wall time", 100.0 * status.seconds.goodput()))?;
     }
-    ensure!(is_same_end, "the faults changed the weights, which only `deterministic = false` should allow");
+    ensure!(
+        is_same_end && other_weights.is_none(),
+        "the faults changed the weights, which only `deterministic = false` should allow"
+    );
     ensure!(rows == expected, "the faults changed the logged metrics");
     Ok(())
 }
 
-fn disturb(drill: &Drill, kinds: &[Fault], mut injector: Injector) -> Result<Vec<Cost>> {
+fn disturb(drill: &Drill, kinds: &[Fault], injector: &mut Injector) -> Result<Vec<Cost>> {
     let faults = drill.faults.map_or(kinds.len(), Into::into);
     let every = Duration::from_secs(drill.every.unwrap_or(0).into());
     let (mut costs, mut left) = (Vec::new(), Vec::new());

@@ -21,6 +21,8 @@ pub enum TraceEvent {
     Started(u64),
     Stepped(u64),
     Snapshotting,
+    /// A checkpoint's step, and the digest of its weights.
+    Saved(u64, String),
     Fault,
     LeftOut(usize),
 }
@@ -50,18 +52,18 @@ pub fn is_cut_off(index: usize) -> bool {
 }
 
 /// A connection to another supervisor. While a drill has cut that off, it carries nothing either way.
-pub struct Cable {
+pub struct PartitionableStream {
     stream: TcpStream,
     to: usize,
 }
 
-impl Cable {
-    pub fn new(stream: TcpStream, to: usize) -> Cable {
-        Cable { stream, to }
+impl PartitionableStream {
+    pub fn new(stream: TcpStream, to: usize) -> PartitionableStream {
+        PartitionableStream { stream, to }
     }
 }
 
-impl Read for Cable {
+impl Read for PartitionableStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.stream.read(buffer)?;
         if is_cut_off(self.to) {
@@ -72,7 +74,7 @@ impl Read for Cable {
     }
 }
 
-impl Write for Cable {
+impl Write for PartitionableStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if is_cut_off(self.to) { Ok(bytes.len()) } else { self.stream.write(bytes) }
     }

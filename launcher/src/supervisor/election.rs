@@ -45,7 +45,7 @@ pub struct Vacancy {
 #[derive(Default)]
 pub struct History {
     /// Whether it has been part of the running job.
-    pub has_met: bool,
+    pub has_joined: bool,
     /// The key of the leader that it has just lost, and how.
     pub lost: Option<(String, Loss)>,
     /// How often it has been deposed.
@@ -58,12 +58,12 @@ struct Search<'a> {
     began: Instant,
 }
 
-pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) -> Result<Role> {
+pub fn search(info: &NodeInfo, mut rendezvous_store: RendezvousStore, history: &History) -> Result<Role> {
     let search = Search { info, history, began: Instant::now() };
     let placement = &info.placement;
     let mut obstacle = "it has not written its address to the run; every node must see the same --run".to_owned();
     loop {
-        let newest = meeting.look_for(&placement.job)?;
+        let newest = rendezvous_store.look_for(&placement.job)?;
         let waited = search.began.elapsed();
         if let Some(code) = search.end_of_job(&newest)? {
             return Ok(Role::Over(code));
@@ -72,13 +72,13 @@ pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) 
             // A call to a machine that is gone takes long to fail.
             let is_still_silent = search.loss_of(&newest) == Some(Loss::Silent);
             if !is_still_silent && !is_cut_off(leader.index) {
-                match listener::connect(info, &meeting, leader)? {
+                match listener::connect(info, &rendezvous_store, leader)? {
                     Ok(stream) => return Ok(Role::Follower(stream, leader.clone())),
                     Err(refusal) => obstacle = refusal,
                 }
             }
-            let is_twin = leader.index == placement.index && !history.has_met && !placement.is_replaced();
-            if let Some(error) = meeting.in_use().filter(|_| is_twin && newest.has_changed) {
+            let is_duplicate = leader.index == placement.index && !history.has_joined && !placement.is_replaced();
+            if let Some(error) = rendezvous_store.in_use().filter(|_| is_duplicate && newest.has_changed) {
                 return Err(error.into());
             }
         }
@@ -86,7 +86,7 @@ pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) 
             return Ok(Role::Leader(vacancy));
         }
         // A job that goes on without this node is worth the longer wait.
-        let patience = info.join_timeout(history.has_met && newest.silent_for > WITHIN_JOB);
+        let patience = info.join_timeout(history.has_joined && newest.silent_for > WITHIN_JOB);
         if waited > patience {
             bail!("could not join the leader within {} s (`recovery.join_seconds`): {obstacle}", patience.as_secs());
         }
@@ -97,14 +97,14 @@ pub fn search(info: &NodeInfo, mut meeting: RendezvousStore, history: &History) 
 impl Search<'_> {
     /// The job's exit code, if it is over.
     fn end_of_job(&self, newest: &Newest) -> Result<Option<u8>> {
-        let (placement, has_met) = (&self.info.placement, self.history.has_met);
+        let (placement, has_joined) = (&self.info.placement, self.history.has_joined);
         // An earlier job may have had the same name, and this one's number 0 is yet to come.
         let is_late = placement.index > 0 && self.began.elapsed() > START_WAIT;
         match newest.state {
             _ if newest.leader.is_none() => Ok(None),
-            State::Finished if placement.is_replaced() || has_met || is_late => Ok(Some(DONE)),
-            State::Stopped if has_met && !placement.is_replaced() => Ok(Some(INTERRUPTED)),
-            State::Failed if has_met && !placement.is_replaced() => {
+            State::Finished if placement.is_replaced() || has_joined || is_late => Ok(Some(DONE)),
+            State::Stopped if has_joined && !placement.is_replaced() => Ok(Some(INTERRUPTED)),
+            State::Failed if has_joined && !placement.is_replaced() => {
                 bail!("the job has failed while this node was away; `lockstep status` has the cause")
             }
             _ => Ok(None),
@@ -121,8 +121,8 @@ impl Search<'_> {
     fn vacancy(&self, newest: &Newest) -> Option<Vacancy> {
         let Search { info, history, began } = *self;
         let (placement, waited) = (&info.placement, began.elapsed());
-        let is_first = placement.index == 0 && !history.has_met;
-        let term = match history.has_met {
+        let is_first = placement.index == 0 && !history.has_joined;
+        let term = match history.has_joined {
             true if self.loss_of(newest).is_some() => AFTER_LOSS,
             true => WITHIN_JOB,
             false => TERM,
@@ -131,21 +131,21 @@ impl Search<'_> {
             (Some(leader), State::Running) => {
                 // If the network is in many parts, each waits longer every time.
                 let turn = AFTER_LOSS * 2_u32.pow(history.terms.min(16));
-                newest.silent_for >= term || (history.has_met && leader.yields && waited >= turn)
+                newest.silent_for >= term || (history.has_joined && leader.yields && waited >= turn)
             }
             (Some(_), State::Dead) => true,
             // Its pod was evicted.
             (Some(_), State::Stopped) if placement.is_replaced() => true,
             _ if is_first => return Some(Vacancy::default()),
             // The rest is for a job whose number 0 does not come. An attempt that has just ended shows that it did.
-            _ if history.has_met || (newest.has_changed && newest.leader.is_some()) => false,
+            _ if history.has_joined || (newest.has_changed && newest.leader.is_some()) => false,
             (_, State::Running) => newest.silent_for >= TERM + START_WAIT,
             // An empty folder may be one that only this node sees.
             _ if newest.may_be_private => placement.is_replaced() || info.recovery.min_nodes > 0,
             _ => true,
         };
         // A new number 0 has a head start.
-        let turn = match history.has_met {
+        let turn = match history.has_joined {
             _ if is_first => Duration::ZERO,
             true => Duration::from_secs(info.recovery.replace_seconds),
             false if info.fewest() < placement.count => START_WAIT,
@@ -153,7 +153,7 @@ impl Search<'_> {
         };
         let is_turn = waited >= turn + STAGGER * placement.index.min(20) as u32;
         let nodes = if newest.leader.is_some() { newest.nodes } else { 0 };
-        let own = newest.leader.as_ref().filter(|_| history.has_met || placement.is_replaced());
+        let own = newest.leader.as_ref().filter(|_| history.has_joined || placement.is_replaced());
         let data_versions = own.map(|leader| leader.data_versions.clone());
         (is_vacant && is_turn).then_some(Vacancy { after: Some(newest.attempt), nodes, data_versions })
     }

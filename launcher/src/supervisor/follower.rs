@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use super::NodeInfo;
 use super::signals::{Signal, Signals};
 use super::workers::WorkerGroup;
-use crate::drill::Cable;
+use crate::drill::PartitionableStream;
 use crate::protocol::{Directive, Inbox, Loss, Outbox, Report};
 
 enum Notice {
@@ -20,7 +20,7 @@ enum Notice {
 
 /// Why a connection to the leader is over.
 pub enum Disconnect {
-    Lost(Loss),
+    Lost { loss: Loss, is_stopping: bool },
     Taken,
     End(u8, Option<String>),
 }
@@ -28,8 +28,8 @@ pub enum Disconnect {
 /// Serves supervisor number `leader` at the other end of `stream`. No rank is left afterwards.
 pub fn follow(stream: TcpStream, leader: usize, info: &NodeInfo, signals: &Signals) -> Result<Disconnect> {
     stream.set_read_timeout(Some(info.silence()))?;
-    let outbox = Outbox::new(Cable::new(stream.try_clone()?, leader));
-    let inbox = Inbox::new(Cable::new(stream.try_clone()?, leader));
+    let outbox = Outbox::new(PartitionableStream::new(stream.try_clone()?, leader));
+    let inbox = Inbox::new(PartitionableStream::new(stream.try_clone()?, leader));
     outbox.send(&info.hello());
 
     let (notify, notices) = mpsc::channel();
@@ -55,8 +55,7 @@ pub fn follow(stream: TcpStream, leader: usize, info: &NodeInfo, signals: &Signa
                 }
                 workers.execute(&directive);
             }
-            Notice::Lost(_) if is_stopping => break Err(anyhow!("lost the leader before it had saved the last steps")),
-            Notice::Lost(loss) => break Ok(Disconnect::Lost(loss)),
+            Notice::Lost(loss) => break Ok(Disconnect::Lost { loss, is_stopping }),
             Notice::Report(report) => outbox.send(&report),
             Notice::Signal(Signal::Stop) => {
                 is_stopping = true;

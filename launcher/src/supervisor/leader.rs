@@ -17,7 +17,7 @@ use super::outcome::Outcome;
 use super::recorder::{Entry, Recorder};
 use super::roster::Roster;
 use super::round::{Failure, Round, RoundEnd};
-use super::situation::{Move, Situation};
+use super::situation::{Action, Situation};
 use super::snapshots::{Rows, cover};
 use crate::console::{Console, UNSHOWN};
 use crate::drill::Trace;
@@ -40,8 +40,8 @@ pub struct Leader<'a> {
     may_be_ahead: bool,
     /// When the job made its last checkpoint, or began. `None` if only an earlier leader knew.
     saved_at: Option<Instant>,
-    /// The supervisors of the last ranks. `None` before the job's first.
-    members: Option<Vec<NodeId>>,
+    /// The supervisors of the last ranks that this leader started.
+    members: Vec<NodeId>,
     /// Those of the last ranks that took a step.
     proven: Vec<NodeId>,
     /// The cause of the last restart, if that was a fault.
@@ -83,7 +83,7 @@ impl<'a> Leader<'a> {
             rows: Rows::new(),
             may_be_ahead: true,
             saved_at: None,
-            members: None,
+            members: Vec::new(),
             proven: Vec::new(),
             setback: None,
         }
@@ -91,7 +91,6 @@ impl<'a> Leader<'a> {
 
     /// Returns the exit code, once the job's end is in the store.
     pub fn lead(mut self) -> Result<u8> {
-        self.members = self.group.has_run.then(Vec::new);
         let reached = self.train();
         close(&self.job, self.recorder, reached)
     }
@@ -178,27 +177,27 @@ impl<'a> Leader<'a> {
         let mut has_waited_for_shares = false;
         loop {
             let situation = self.situation();
-            match situation.next_move() {
-                Move::Stop => {
+            match situation.next_action() {
+                Action::Stop => {
                     return match self.rescue()? {
                         Rescue::NotNeeded => Ok(Gathered::Stopped(None)),
                         Rescue::Saved(step) => Ok(Gathered::Stopped(step)),
                         Rescue::Failed(fault) => Err(fault.into()),
                     };
                 }
-                Move::Rescue => {
+                Action::Rescue => {
                     if !matches!(self.rescue()?, Rescue::NotNeeded) {
                         self.reopen(State::Stopped, "its snapshot was to be saved, as nodes were lost".into())?;
                         yielding = None;
                     }
                 }
-                Move::Start => {
+                Action::Start => {
                     self.group.release();
                     let lacks_shares = self.find_snapshot()?;
                     // Their holders may only be slow to find this leader.
                     if lacks_shares && situation.missing > 0 && !std::mem::replace(&mut has_waited_for_shares, true) {
                         self.group.wait_for(situation.present + situation.missing, self.group.info.silence());
-                    } else if self.situation().next_move() == Move::Start {
+                    } else if self.situation().next_action() == Action::Start {
                         if lacks_shares {
                             tracing::warn!("the nodes that are left lack a part of the snapshot");
                         }
@@ -206,7 +205,7 @@ impl<'a> Leader<'a> {
                         return Ok(Gathered::Enough);
                     }
                 }
-                Move::Wait { yields } => {
+                Action::Wait { yields } => {
                     self.group.release();
                     self.wait(situation, began, yielding.is_none())?;
                     self.set_yields(&mut yielding, yields);
@@ -311,7 +310,7 @@ impl<'a> Leader<'a> {
     fn job_for(&mut self, roster: &Roster, last_step: u64) -> Result<Job> {
         let placement = &self.group.info.placement;
         let (members, is_whole) = (roster.ids(), roster.ids().len() == placement.count);
-        let before = self.members.replace(members.clone());
+        let before = std::mem::replace(&mut self.members, members.clone());
         if self.job.snapshot.is_none() {
             self.saved_at = Some(Instant::now());
         }
@@ -319,7 +318,7 @@ impl<'a> Leader<'a> {
         let job = &mut self.job;
         job.nodes = roster.machines();
         job.config.check_ranks(job.ranks())?;
-        let is_first = before.is_none() && last_step == job.last_step;
+        let is_first = !self.group.has_run && last_step == job.last_step;
         job.preflight = is_first && placement.launcher != Launcher::Nobody;
         // A process of an MPI job can be initialised only once, so restarted ranks join without it.
         job.over_mpi =
@@ -327,11 +326,11 @@ impl<'a> Leader<'a> {
 
         let mut job = job.clone();
         job.last_step = last_step;
-        let is_new = before.as_ref() != Some(&members);
-        if before.as_ref().is_none_or(Vec::is_empty) {
+        let is_new = before != members;
+        if before.is_empty() {
             tracing::info!("{job}");
         }
-        if is_new && (before.is_some() || !is_whole) {
+        if is_new && (self.group.has_run || !is_whole) {
             let (nodes, all) = (roster.names().len(), placement.count.div_ceil(placement.per_node));
             tracing::info!("going on with {nodes} of {all} nodes: {}", roster.names().join(", "));
         }

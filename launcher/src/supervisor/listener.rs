@@ -10,7 +10,7 @@ use lockstep_collective::rendezvous::Identity;
 use lockstep_run::rendezvous::{Rendezvous, RendezvousStore};
 
 use super::NodeInfo;
-use super::nodes::{Arrival, Link, Notice};
+use super::nodes::{Arrival, Connection, Notice};
 use crate::exit::bad_input;
 use crate::placement::Placement;
 use crate::protocol::Inbox;
@@ -43,7 +43,7 @@ pub fn bind(placement: &Placement, port: u16) -> io::Result<(TcpListener, Vec<St
 }
 
 impl Listener {
-    pub fn open(info: &NodeInfo, meeting: RendezvousStore, notify: Sender<Notice>) -> Result<Listener> {
+    pub fn open(info: &NodeInfo, rendezvous_store: RendezvousStore, notify: Sender<Notice>) -> Result<Listener> {
         let placement = &info.placement;
         // Another supervisor may share its machine with number 0, unless it has a pod.
         let port = if placement.index == 0 || placement.is_replaced() { placement.port } else { 0 };
@@ -65,12 +65,12 @@ impl Listener {
             let arrive = || {
                 stream.set_read_timeout(Some(silence)).ok()?;
                 let mut inbox = Inbox::new(stream.try_clone().ok()?);
-                let arrival = Arrival { hello: inbox.next().ok()?, inbox, link: Link::new(stream).ok()? };
+                let arrival = Arrival { hello: inbox.next().ok()?, inbox, connection: Connection::new(stream).ok()? };
                 current.lock().ok()?.send(Notice::Arrived(Box::new(arrival))).ok()
             };
             arrive();
         };
-        identity.accept(listener, move |key| meeting.is_vouched_for(key), welcome)?;
+        identity.accept(listener, move |key| rendezvous_store.is_vouched_for(key), welcome)?;
         Ok(Listener { rendezvous, leader })
     }
 
@@ -81,12 +81,16 @@ impl Listener {
 }
 
 /// The inner error says why the leader could not be joined this time.
-pub fn connect(info: &NodeInfo, meeting: &RendezvousStore, leader: &Rendezvous) -> Result<Result<TcpStream, String>> {
+pub fn connect(
+    info: &NodeInfo,
+    rendezvous_store: &RendezvousStore,
+    leader: &Rendezvous,
+) -> Result<Result<TcpStream, String>> {
     let identity = identity();
     let mut refusals = Vec::new();
     let named = info.placement.leader_host.iter().filter(|_| leader.index == 0);
     let others = leader.hosts.iter().filter(|host| named.clone().all(|named| named != *host));
-    let stream = meeting.vouching_for(&identity.public_key(), || {
+    let stream = rendezvous_store.vouching_for(&identity.public_key(), || {
         named.clone().chain(others).find_map(|host| {
             let stream = identity.connect(host, leader.port, &leader.public_key);
             stream.inspect_err(|error| refusals.push(format!("{host} port {}: {error}", leader.port))).ok()

@@ -108,14 +108,14 @@ pub fn supervise(
         let hardware = Hardware::choose(&config).map_err(refuse)?;
         let ranks = ranks.unwrap_or(placement.default_ranks(hardware));
         let info = NodeInfo::new(placement.clone(), hardware, ranks, &config)?;
-        let (plan, meeting) = if placement.index == 0 {
+        let (plan, rendezvous_store) = if placement.index == 0 {
             let plan = request.plan(Some(hardware), info.least_ranks())?;
-            let meeting = plan.rendezvous_store();
-            (Some(plan), meeting)
+            let rendezvous_store = plan.rendezvous_store();
+            (Some(plan), rendezvous_store)
         } else {
             (None, request.rendezvous_store(hardware, info.least_ranks()).map_err(refuse)?)
         };
-        Supervisor::new(info, &request, meeting, &signals, trace, console, &mut outcome).run(plan)
+        Supervisor::new(info, &request, rendezvous_store, &signals, trace, console, &mut outcome).run(plan)
     });
     outcome.record(&ended);
     ended
@@ -196,8 +196,8 @@ impl NodeInfo {
     }
 
     /// How long to wait for the job's other supervisors.
-    fn join_timeout(&self, has_met: bool) -> Duration {
-        let is_final = has_met && matches!(self.placement.launcher, Launcher::Slurm | Launcher::Mpirun);
+    fn join_timeout(&self, has_joined: bool) -> Duration {
+        let is_final = has_joined && matches!(self.placement.launcher, Launcher::Slurm | Launcher::Mpirun);
         Duration::from_secs(self.recovery.join_seconds.min(if is_final { REJOIN_UNREPLACED_SECONDS } else { u64::MAX }))
     }
 }

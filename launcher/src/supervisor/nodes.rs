@@ -42,11 +42,11 @@ pub struct RecorderFailed;
 pub struct Arrival {
     pub hello: Hello,
     pub inbox: Inbox<TcpStream>,
-    pub link: Link,
+    pub connection: Connection,
 }
 
 /// The leader's end of a connection. Its heartbeat begins at once, however busy the leader is.
-pub struct Link {
+pub struct Connection {
     outbox: Outbox,
     stream: TcpStream,
     /// The follower's address, and the leader's as the follower reaches it.
@@ -65,7 +65,7 @@ pub enum NodeEvent {
 struct Node {
     hello: Hello,
     /// `None` for the leader itself.
-    link: Option<Link>,
+    connection: Option<Connection>,
     /// It has been signalled, and will be replaced.
     leaving: bool,
     /// It has come to a running job that it does not fit, and is given no work.
@@ -95,16 +95,24 @@ pub struct NodeGroup {
     pub stopping: bool,
 }
 
-impl Link {
-    pub fn new(stream: TcpStream) -> io::Result<Link> {
+impl Connection {
+    pub fn new(stream: TcpStream) -> io::Result<Connection> {
         let [from, to] = [stream.peer_addr()?, stream.local_addr()?].map(|end| end.ip().to_canonical());
-        Ok(Link { outbox: Outbox::new(stream.try_clone()?), stream, from, to })
+        Ok(Connection { outbox: Outbox::new(stream.try_clone()?), stream, from, to })
     }
 }
 
 impl Node {
-    fn new(hello: Hello, link: Option<Link>) -> Node {
-        Node { hello, link, leaving: false, is_unfit: false, is_asked: false, holds: None }
+    fn new(hello: Hello, connection: Option<Connection>) -> Node {
+        Node { hello, connection, leaving: false, is_unfit: false, is_asked: false, holds: None }
+    }
+
+    /// `own` are the leader's workers.
+    fn direct(&self, directive: &Directive, own: &mut WorkerGroup) {
+        match &self.connection {
+            Some(connection) => connection.outbox.send(directive),
+            None => own.execute(directive),
+        }
     }
 
     fn stays(&self) -> bool {
@@ -161,13 +169,13 @@ impl NodeGroup {
         Ok(NodeEvent::Nothing)
     }
 
-    fn admit(&mut self, Arrival { hello, inbox, link }: Arrival) -> Result<()> {
+    fn admit(&mut self, Arrival { hello, inbox, connection }: Arrival) -> Result<()> {
         let index = hello.id.index;
         if index >= self.info.placement.count || self.nodes.contains_key(&index) {
-            link.outbox.send(&Directive::Taken);
+            connection.outbox.send(&Directive::Taken);
             return Ok(());
         }
-        self.nodes.insert(index, Node::new(hello.clone(), Some(link)));
+        self.nodes.insert(index, Node::new(hello.clone(), Some(connection)));
         let notify = self.notify.clone();
         std::thread::spawn(move || {
             let loss = inbox.drain(|report| drop(notify.send(Notice::Report(index, report))));
@@ -202,8 +210,10 @@ impl NodeGroup {
         let patience = Duration::from_secs(self.info.recovery.replace_seconds).saturating_sub(waited);
         self.wait_for(self.nodes.len(), patience);
         (self.on_loss)();
-        let Some(Node { hello, link: Some(link), .. }) = self.nodes.remove(&index) else { return NodeEvent::Nothing };
-        link.stream.shutdown(Shutdown::Both).ok();
+        let Some(Node { hello, connection: Some(connection), .. }) = self.nodes.remove(&index) else {
+            return NodeEvent::Nothing;
+        };
+        connection.stream.shutdown(Shutdown::Both).ok();
         NodeEvent::Lost(hello.id, loss)
     }
 
@@ -235,8 +245,8 @@ impl NodeGroup {
 
     /// Lets the signalled followers go.
     pub fn release(&self) {
-        let leaving = self.nodes.values().filter(|node| node.leaving).filter_map(|node| node.link.as_ref());
-        leaving.for_each(|link| link.outbox.send(&Directive::End(INTERRUPTED, None)));
+        let leaving = self.nodes.values().filter(|node| node.leaving).filter_map(|node| node.connection.as_ref());
+        leaving.for_each(|connection| connection.outbox.send(&Directive::End(INTERRUPTED, None)));
     }
 
     /// Puts a node on probation, unless the job needs it, and says whether it has. `why` ends a sentence about it.
@@ -264,11 +274,15 @@ impl NodeGroup {
 
     /// Followers on the leader's machine may have come over loopback, where ranks on other machines cannot follow.
     fn members<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Vec<Member> {
-        let outward = self.nodes.values().filter_map(|node| Some(node.link.as_ref()?.to)).find(|ip| !ip.is_loopback());
+        let outward =
+            self.nodes.values().filter_map(|node| Some(node.connection.as_ref()?.to)).find(|ip| !ip.is_loopback());
         let own = outward.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let member = |node: &Node| {
-            let remote = node.link.as_ref().filter(|link| !link.from.is_loopback() && link.from != link.to);
-            Member { hello: node.hello.clone(), address: remote.map_or(own, |link| link.from) }
+            let remote = node
+                .connection
+                .as_ref()
+                .filter(|connection| !connection.from.is_loopback() && connection.from != connection.to);
+            Member { hello: node.hello.clone(), address: remote.map_or(own, |connection| connection.from) }
         };
         nodes.into_iter().map(member).collect()
     }
@@ -279,10 +293,7 @@ impl NodeGroup {
         while self.nodes.values().any(|node| node.holds.is_none()) {
             for node in self.nodes.values_mut().filter(|node| !node.is_asked) {
                 node.is_asked = true;
-                match &node.link {
-                    Some(link) => link.outbox.send(&Directive::Survey),
-                    None => self.workers.execute(&Directive::Survey),
-                }
+                node.direct(&Directive::Survey, &mut self.workers);
             }
             self.next()?;
         }
@@ -297,16 +308,15 @@ impl NodeGroup {
             self.awaited = (Instant::now(), 0);
         }
         for (index, assignment) in roster.assignments(job) {
-            let directive = Directive::Start(Box::new(job.clone()), assignment);
-            match &self.nodes[&index].link {
-                Some(link) => link.outbox.send(&directive),
-                None => self.workers.execute(&directive),
-            }
+            self.nodes[&index].direct(&Directive::Start(Box::new(job.clone()), assignment), &mut self.workers);
         }
     }
 
     pub fn direct(&mut self, directive: &Directive) {
-        self.nodes.values().filter_map(|node| node.link.as_ref()).for_each(|link| link.outbox.send(directive));
+        self.nodes
+            .values()
+            .filter_map(|node| node.connection.as_ref())
+            .for_each(|connection| connection.outbox.send(directive));
         self.workers.execute(directive);
     }
 
@@ -319,7 +329,7 @@ impl NodeGroup {
         {
             match notice {
                 Notice::Lost(index, _) => drop(self.nodes.remove(&index)),
-                Notice::Arrived(arrival) => arrival.link.outbox.send(&end),
+                Notice::Arrived(arrival) => arrival.connection.outbox.send(&end),
                 _ => {}
             }
         }
@@ -328,8 +338,8 @@ impl NodeGroup {
 
 impl Drop for NodeGroup {
     fn drop(&mut self) {
-        for link in self.nodes.values().filter_map(|node| node.link.as_ref()) {
-            link.stream.shutdown(Shutdown::Both).ok();
+        for connection in self.nodes.values().filter_map(|node| node.connection.as_ref()) {
+            connection.stream.shutdown(Shutdown::Both).ok();
         }
     }
 }

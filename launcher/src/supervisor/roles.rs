@@ -33,7 +33,7 @@ const LEADERS_EXIT: Duration = Duration::from_secs(3);
 pub struct Supervisor<'a> {
     info: NodeInfo,
     request: &'a Request,
-    meeting: RendezvousStore,
+    rendezvous_store: RendezvousStore,
     signals: &'a Signals,
     trace: Trace,
     console: &'a Console,
@@ -53,7 +53,7 @@ impl<'a> Supervisor<'a> {
     pub fn new(
         info: NodeInfo,
         request: &'a Request,
-        meeting: RendezvousStore,
+        rendezvous_store: RendezvousStore,
         signals: &'a Signals,
         trace: Trace,
         console: &'a Console,
@@ -62,7 +62,7 @@ impl<'a> Supervisor<'a> {
         Supervisor {
             info,
             request,
-            meeting,
+            rendezvous_store,
             signals,
             trace,
             console,
@@ -79,7 +79,7 @@ impl<'a> Supervisor<'a> {
         loop {
             let role = match self.info.placement.count {
                 1 => Role::Leader(Vacancy::default()),
-                _ => election::search(&self.info, self.meeting.clone(), &self.history)?,
+                _ => election::search(&self.info, self.rendezvous_store.clone(), &self.history)?,
             };
             self.history.lost = None;
             let plan = plan.take();
@@ -131,20 +131,20 @@ impl<'a> Supervisor<'a> {
                 }
                 return Ok(Some(code));
             }
-            Disconnect::Lost(loss) => {
-                ensure!(!is_signalled, "lost the leader before it had saved the last steps");
+            Disconnect::Lost { loss, is_stopping } => {
+                ensure!(!is_signalled && !is_stopping, "lost the leader before it had saved the last steps");
                 let how = if loss == Loss::Closed { "hung up" } else { "gone silent" };
                 self.info.say(&format!("the leader has {how}; looking for it, or for another"));
                 self.history.lost = Some((leader.public_key, loss));
             }
         }
-        (self.history.has_met, self.taken_since) = (true, None);
+        (self.history.has_joined, self.taken_since) = (true, None);
         Ok(None)
     }
 
     fn lead(&mut self, plan: Option<Plan>, vacancy: Vacancy) -> Result<u8> {
         let info = self.info.clone();
-        let is_successor = self.history.has_met;
+        let is_successor = self.history.has_joined;
         let going_on = vacancy.data_versions.map(|versions| self.request.going_on(versions)).transpose()?;
         let plan = match plan.filter(|_| going_on.is_none()) {
             Some(plan) => plan,
@@ -162,7 +162,7 @@ impl<'a> Supervisor<'a> {
         match &self.listener {
             Some(listener) => listener.forward_to(notify.clone()),
             None if info.placement.count == 1 => {}
-            None => self.listener = Some(Listener::open(&info, self.meeting.clone(), notify.clone())?),
+            None => self.listener = Some(Listener::open(&info, self.rendezvous_store.clone(), notify.clone())?),
         }
         let rendezvous = self.listener.as_ref().map(|listener| listener.rendezvous.clone());
         let listen = || {
@@ -202,7 +202,7 @@ impl<'a> Supervisor<'a> {
             tracing::warn!("another of the job's processes has taken the lead");
             uploader.into_iter().for_each(Uploader::abandon);
             self.outcome.set_leads(false);
-            (self.history.has_met, self.history.terms) = (true, self.history.terms + 1);
+            (self.history.has_joined, self.history.terms) = (true, self.history.terms + 1);
             return ended;
         }
         // A scheduler may kill the rest as soon as one supervisor has left, so all is written before any does.

@@ -328,6 +328,7 @@ impl<'a> Round<'a> {
             Ok(checkpoints) => {
                 if let Some(recent) = checkpoints.iter().find(|checkpoint| !checkpoint.is_best()) {
                     (self.saved, self.ending.saved_at) = (recent.step(), Some(Instant::now()));
+                    self.trace.tell(TraceEvent::Saved(recent.step(), recent.weights_digest.clone()));
                     self.secure();
                 }
                 self.recorder.record(Entry::Commit(checkpoints));

@@ -182,9 +182,11 @@ mod tests {
                 }
                 watchdog.pass(WINDOW)
             };
-            (1..8).filter_map(window).collect::<Vec<_>>()
+            (1..20).filter_map(window).collect::<Vec<_>>()
         };
-        let slow = [Verdict::Slow { rank: 1, ratio: 2.0 }, Verdict::StaysSlow { rank: 1, ratio: 2.0 }];
+        // One warning, and then a verdict on the node for every four windows.
+        let mut slow = vec![Verdict::Slow { rank: 1, ratio: 2.0 }];
+        slow.resize_with(5, || Verdict::StaysSlow { rank: 1, ratio: 2.0 });
         assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 10, 10]), slow);
         assert_eq!(verdicts([1.0, 2.0, 1.0], [10, 20, 10]), []);
     }

@@ -60,7 +60,7 @@ impl CheckpointKind {
     }
 
     /// The steps that have a manifest, ascending.
-    pub(crate) fn committed(self, store: &Store) -> Result<Vec<u64>> {
+    pub fn committed(self, store: &Store) -> Result<Vec<u64>> {
         Ok(self.steps(store)?.into_iter().filter_map(|(step, committed)| committed.then_some(step)).collect())
     }
 
