@@ -1,9 +1,10 @@
 //! Import of sound recordings, quirks included. Cameras are in `video`.
 
 use std::fs;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use arrow_schema::DataType;
+use arrow_array::types::{Float64Type, Int64Type};
+use arrow_array::{ArrayRef, FixedSizeListArray, LargeListArray};
 use lockstep_dataset::{ActionKind, ImportOptions, Touch, import};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::{Value, json};
@@ -136,11 +137,10 @@ fn quirks_give_the_same_dataset() {
             }
         },
         |r| {
-            let column = |row_of: fn(usize, usize) -> Vec<f32>, kind: DataType| {
-                arrow_cast::cast(&lists((0..20).map(|row| row_of(0, row))), &kind).unwrap()
-            };
-            let fixed = column(state, DataType::new_fixed_size_list(DataType::Int64, 3, true));
-            let large = column(action, DataType::new_large_list(DataType::Float64, true));
+            let whole = (0..20).map(|row| Some(state(0, row).into_iter().map(|value| Some(value as i64))));
+            let fixed: ArrayRef = Arc::new(FixedSizeListArray::from_iter_primitive::<Int64Type, _, _>(whole, 3));
+            let wide = (0..20).map(|row| Some(action(0, row).into_iter().map(|value| Some(f64::from(value)))));
+            let large: ArrayRef = Arc::new(LargeListArray::from_iter_primitive::<Float64Type, _, _>(wide));
             r.write_table(0, vec![(ACTION, large), ("unknown", fixed.clone()), (STATE, fixed)]);
         },
     ];

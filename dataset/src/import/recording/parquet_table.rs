@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::Float64Type;
-use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_array::types::{Decimal128Type, Decimal256Type, Float16Type, Float32Type, Float64Type};
+use arrow_array::{Array, ArrayRef, RecordBatch, downcast_integer_array};
 use arrow_schema::DataType;
 use lockstep_store::{Error, Result, invalid, require};
 use parquet::arrow::ProjectionMask;
@@ -120,11 +120,27 @@ pub fn numbers(key: &str, batch: &RecordBatch, name: &str) -> Result<Option<Seri
         require!((1..=MAX_WIDTH).contains(&width), "{key} has {width} values a row in {name}, not 1 to {MAX_WIDTH}");
         array = list.values().clone();
     }
-    let kind = array.data_type();
-    let numeric = kind.is_numeric() || *kind == DataType::Boolean;
-    let cast = arrow_cast::cast(&array, &DataType::Float64).ok().filter(|_| numeric);
-    let cast = cast.ok_or_else(|| invalid!("{key} has {kind} in {name}, not numbers"))?;
-    Ok(Some(Series { width, values: cast.as_primitive::<Float64Type>().values().to_vec() }))
+    let values = floats(&array).ok_or_else(|| invalid!("{key} has {} in {name}, not numbers", array.data_type()))?;
+    Ok(Some(Series { width, values }))
+}
+
+/// The values of an array of any of Parquet's types of numbers, or of booleans. That of a null is arbitrary.
+fn floats(array: &dyn Array) -> Option<Vec<f64>> {
+    let unscaled = |digits: String, scale: &i8| format!("{digits}e{}", -scale).parse().unwrap_or(f64::NAN);
+    Some(downcast_integer_array! {
+        array => array.values().iter().map(|&value| value as f64).collect(),
+        DataType::Boolean => array.as_boolean().values().iter().map(f64::from).collect(),
+        DataType::Float16 => array.as_primitive::<Float16Type>().values().iter().map(|value| value.to_f64()).collect(),
+        DataType::Float32 => array.as_primitive::<Float32Type>().values().iter().map(|&value| value.into()).collect(),
+        DataType::Float64 => array.as_primitive::<Float64Type>().values().to_vec(),
+        DataType::Decimal128(_, scale) => {
+            array.as_primitive::<Decimal128Type>().values().iter().map(|of| unscaled(of.to_string(), scale)).collect()
+        }
+        DataType::Decimal256(_, scale) => {
+            array.as_primitive::<Decimal256Type>().values().iter().map(|of| unscaled(of.to_string(), scale)).collect()
+        }
+        _ => return None,
+    })
 }
 
 /// One number a row, which may be in a list.
@@ -136,8 +152,12 @@ pub fn scalars(key: &str, batch: &RecordBatch, name: &str) -> Result<Option<Vec<
 
 /// A cell of metadata, which may be empty.
 pub fn number_at(batch: &RecordBatch, name: &str, row: usize) -> Option<f64> {
-    let cell = arrow_cast::cast(&cell(batch, name, row)?, &DataType::Float64).ok()?;
-    cell.as_primitive::<Float64Type>().iter().next()?.filter(|number| number.is_finite())
+    let cell = cell(batch, name, row).filter(|cell| !cell.is_empty() && cell.is_valid(0))?;
+    let number = match cell.as_string_opt::<i32>() {
+        Some(texts) => texts.value(0).trim().parse().ok()?,
+        None => floats(&cell)?[0],
+    };
+    number.is_finite().then_some(number)
 }
 
 pub fn texts_at(batch: &RecordBatch, name: &str, row: usize) -> Vec<String> {
@@ -148,4 +168,33 @@ pub fn texts_at(batch: &RecordBatch, name: &str, row: usize) -> Vec<String> {
 fn cell(batch: &RecordBatch, name: &str, row: usize) -> Option<ArrayRef> {
     let column = batch.column_by_name(name)?;
     Some(column.as_list_opt::<i32>().map_or_else(|| column.slice(row, 1), |list| list.value(row)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow_array::{BooleanArray, Decimal128Array, Float16Array, Int8Array, StringArray, UInt64Array};
+
+    use super::*;
+
+    #[test]
+    fn numbers_of_every_type_are_read_and_only_metadata_may_have_them_as_text() {
+        let decimals = Decimal128Array::from(vec![-1250]).with_precision_and_scale(9, 3).unwrap();
+        let columns: [(ArrayRef, _, _); 8] = [
+            (Arc::new(Int8Array::from(vec![-3])), Some(-3.0), true),
+            (Arc::new(UInt64Array::from(vec![1 << 40])), Some(1_099_511_627_776.0), true),
+            (Arc::new(Float16Array::from(vec![half::f16::from_f32(0.5)])), Some(0.5), true),
+            (Arc::new(BooleanArray::from(vec![true])), Some(1.0), true),
+            (Arc::new(decimals), Some(-1.25), true),
+            (Arc::new(StringArray::from(vec!["7"])), Some(7.0), false),
+            (Arc::new(StringArray::from(vec!["seven"])), None, false),
+            (Arc::new(Int8Array::from(vec![None])), None, false),
+        ];
+        for (column, expected, is_data) in columns {
+            let batch = RecordBatch::try_from_iter([("x", column)]).unwrap();
+            assert_eq!(number_at(&batch, "x", 0), expected);
+            assert_eq!(scalars("table", &batch, "x").ok().flatten(), expected.filter(|_| is_data).map(|x| vec![x]));
+        }
+    }
 }
