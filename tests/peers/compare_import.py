@@ -1,12 +1,11 @@
 """Imports recordings, compares every step with what pyarrow and ffmpeg read by themselves, and trains on the result.
 
-usage: compare_import.py LOCKSTEP [RECORDING...]
+usage: compare_import.py LOCKSTEP [RECORDING... | --real FOLDER]
 
-Without recordings it takes those in `lerobot/` beside it, and the real ones in LOCKSTEP_REAL_DATA.
+Without recordings it takes those in `lerobot/` beside it. FOLDER has the real robots' recordings.
 """
 
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -172,11 +171,9 @@ def run(*command: str) -> str:
 def main(lockstep: str, recordings: list[str]) -> None:
     for root in [Path(root) for root in recordings] or sorted(Path(__file__).with_name("lerobot").iterdir()):
         check(lockstep, root, [])
-    if recordings:
-        return
-    if "LOCKSTEP_REAL_DATA" not in os.environ:
-        return print("skipped the real robots: LOCKSTEP_REAL_DATA is not set")
-    real = Path(os.environ["LOCKSTEP_REAL_DATA"])
+
+
+def check_real_robots(lockstep: str, real: Path) -> None:
     check(lockstep, real / "cr5_v21", [], 5)
     check(lockstep, real / "g1_inspire_v21", ["--skip-bad"], 8)
     check(lockstep, real / "g1_inspire_v21", ["--cameras", "none", "--rate", "20"], 100)
@@ -184,4 +181,10 @@ def main(lockstep: str, recordings: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    match sys.argv[1:]:
+        case [binary, "--real", folder]:
+            check_real_robots(binary, Path(folder))
+        case [binary, *folders]:
+            main(binary, folders)
+        case _:
+            sys.exit(__doc__)
