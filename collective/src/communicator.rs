@@ -41,7 +41,7 @@ impl Communicator {
     }
 
     /// Sets how many values of each slice travel at a time. It must be the same on all ranks, and changes no result.
-    pub fn in_pieces_of(self, at_a_time: usize) -> Self {
+    pub fn with_chunk_size(self, at_a_time: usize) -> Self {
         Self { at_a_time, ..self }
     }
 

@@ -12,7 +12,7 @@ use half::slice::HalfFloatSliceExt;
 use crate::HORIZON;
 use crate::dataset::Dataset;
 use crate::episode::Series;
-use crate::images::stored::Located;
+use crate::image_columns::Located;
 use crate::manifest::{Group, Shard};
 use crate::sample::{Sample, Sampling};
 use crate::shard::{Rows, rows_between_samples};

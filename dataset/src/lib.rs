@@ -25,6 +25,7 @@ mod eef62;
 pub mod episode;
 mod file;
 mod held_out;
+mod image_columns;
 mod images;
 pub mod import;
 mod lanes;

@@ -12,10 +12,11 @@ use sha2::{Digest, Sha256};
 
 use crate::file::{File, sha256};
 use crate::robot::Robot;
-use crate::shard::FIRST_LIST;
 use crate::statistics::{ChunkStatistics, Statistics};
 use crate::{HORIZON, TOUCH_FRAMES};
 
+/// The column `state`, which follows `episode`, `frame` and `latent`.
+pub(crate) const FIRST_LIST: usize = 3;
 /// Raised whenever an older program would misread a dataset.
 pub(crate) const FORMAT: u32 = 5;
 const FOLDER: &str = "manifests";

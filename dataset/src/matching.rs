@@ -181,8 +181,8 @@ impl<'a> Model<'a> {
             views[view as usize] = known.filter(|_| !views.contains(&known));
         }
         let has_camera = |view: &View| robot.cameras.iter().any(|camera| camera.view == Some(*view));
-        let (filmed, black): (Vec<View>, Vec<View>) = View::ALL.into_iter().partition(has_camera);
-        for own in filmed.into_iter().chain(black) {
+        let (with_camera, black): (Vec<View>, Vec<View>) = View::ALL.into_iter().partition(has_camera);
+        for own in with_camera.into_iter().chain(black) {
             let free = [own].into_iter().chain(View::ALL).find(|&view| !views.contains(&Some(view)));
             views[own as usize] = views[own as usize].or(free);
         }

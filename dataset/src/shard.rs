@@ -8,8 +8,8 @@ use parquet::data_type::{ByteArrayType, FloatType, Int32Type, Int64Type};
 use parquet::errors::Result;
 
 use crate::episode::{Episode, Motion, Series};
-use crate::images::stored::{self, ImageColumns, Located};
-use crate::manifest::{Encoder, Group, Shard};
+use crate::image_columns::{self, ImageColumns, Located};
+use crate::manifest::{Encoder, FIRST_LIST, Group, Shard};
 use crate::robot::Robot;
 use crate::row_groups::{GroupWriter, Schema, cell_of_halves, float_list, halves, unexpected, write};
 use crate::{HORIZON, MAX_BLOCKS, TOUCH_FRAMES};
@@ -18,8 +18,6 @@ use crate::{HORIZON, MAX_BLOCKS, TOUCH_FRAMES};
 const GROUP_BYTES: usize = 1 << 20;
 /// However large the rows, a group is long enough that repeating three at each cut does not dominate.
 const MIN_GROUP_ROWS: usize = 16;
-/// The column `state`, which follows `episode`, `frame` and `latent`.
-pub(crate) const FIRST_LIST: usize = 3;
 
 /// The columns of one dataset's shards.
 pub(crate) struct Layout {
@@ -88,7 +86,7 @@ impl Layout {
         };
         Ok(Layout {
             schema: schema("")?,
-            with_images: schema(stored::COLUMNS)?,
+            with_images: schema(image_columns::COLUMNS)?,
             cameras: robot.cameras.len(),
             latent: encoder.latent.iter().product(),
             lists,
@@ -153,7 +151,7 @@ impl Layout {
     }
 
     fn locate_images(&self, shard: &Shard, group: &Group, bytes: &Bytes) -> Result<Vec<Located>> {
-        let width = stored::index_width(self.cameras);
+        let width = image_columns::index_width(self.cameras);
         let index = self.with_images.read::<Int32Type>(group, bytes, FIRST_LIST + self.lists.len(), width)?;
         let rows = group.anchors().zip(index.chunks_exact(width));
         rows.map(|(frame, row)| Located::new(&shard.groups, frame, row).ok_or_else(|| unexpected("images"))).collect()

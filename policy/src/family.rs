@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use validator::{Validate, ValidationErrors};
 
-use crate::lerobot::Features;
+use crate::features::Features;
 use crate::model::Model;
 
 /// The key of a stored config that names its family.
@@ -76,7 +76,7 @@ pub struct Earlier<C> {
     /// The `model.*` keys under which they were trained.
     pub config: C,
     /// Whether they come with their optimizer, so that the model must stay as it is.
-    pub goes_on: bool,
+    pub is_resume: bool,
 }
 
 /// Refuses the first key's value unless it is a multiple of the second's.
@@ -140,7 +140,7 @@ impl Family {
             check: |keys| Ok(typed::<C>(keys)?.check().err()),
             for_data: |keys, mixture, earlier| {
                 let earlier = earlier
-                    .and_then(|Earlier { config, goes_on }| Some(Earlier { config: typed(config).ok()?, goes_on }));
+                    .and_then(|Earlier { config, is_resume }| Some(Earlier { config: typed(config).ok()?, is_resume }));
                 Ok(stored(&typed::<C>(keys)?.for_data(mixture, earlier)))
             },
             follow: |keys, earlier| {

@@ -16,10 +16,13 @@
 
 pub mod actor;
 pub mod batch;
+pub mod convertible;
 pub mod export;
 mod exporter;
 pub mod family;
+pub mod features;
 pub mod lerobot;
+mod load;
 pub mod model;
 pub mod observation;
 pub mod open_loop;

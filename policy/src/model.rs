@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::actor::Actor;
 use crate::batch::{Batch, DeviceBatch};
-use crate::lerobot::Convertible;
+use crate::convertible::Convertible;
 
 /// Values by their metric keys.
 pub type Metrics = Map<String, Value>;

@@ -1,7 +1,6 @@
 //! From a URL and environment variables to a client.
 
 use std::path::{Component, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
@@ -9,10 +8,10 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore};
-use url::Url;
 
 use crate::error::Result;
 use crate::retry::{client_options, quick_retries, root_cause};
+use crate::settings::{origin, settings};
 use crate::{Bucket, Connection, Parts, Place, Renewal, Variables, aws, hub, invalid, require};
 
 const PATIENCE_VARIABLE: &str = "LOCKSTEP_STORE_PATIENCE";
@@ -119,34 +118,4 @@ fn azure(url: String, name: &str, variables: &Variables) -> Result<(Box<dyn Obje
     let store = store.map_err(|error| invalid!("cannot set up {url}: {}", root_cause(&error)))?;
     let credentials = "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or the identity's role";
     Ok((Box::new(store), Bucket { url, endpoint, credentials, renewal: Renewal::ByLibrary, hub: None }))
-}
-
-/// The variables of one provider that the library knows, as its configuration keys.
-pub(crate) fn settings<'a, Key: FromStr>(
-    variables: &'a Variables,
-    prefix: &'a str,
-) -> impl Iterator<Item = (Key, &'a str)> {
-    let own = variables.iter().filter(move |(name, value)| name.starts_with(prefix) && !value.is_empty());
-    own.filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value.as_str())))
-}
-
-/// Checks a custom endpoint, and returns the part of it that is safe to show. `variable` is the one that sets it.
-pub(crate) fn origin(endpoint: Option<String>, allow_http: Option<String>, variable: &str) -> Result<Option<String>> {
-    let Some(endpoint) = endpoint else { return Ok(None) };
-    let url = Url::parse(&endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.filter(|_| !endpoint.contains(char::is_whitespace));
-    let url = url.ok_or_else(|| invalid!("{variable} must be a URL such as https://HOST:PORT"))?;
-    let origin = url.origin().ascii_serialization();
-    let allowed = allow_http.is_some_and(|text| is_true(&text));
-    let provider = variable.split('_').next().unwrap_or_default();
-    require!(
-        url.scheme() == "https" || allowed,
-        "the endpoint {origin} is not encrypted; use https, or set {provider}_ALLOW_HTTP=true"
-    );
-    Ok(Some(origin))
-}
-
-/// Whether the library takes a setting's value for yes.
-pub(crate) fn is_true(text: &str) -> bool {
-    ["1", "true", "on", "yes", "y"].contains(&&*text.to_lowercase())
 }

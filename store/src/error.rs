@@ -73,3 +73,13 @@ macro_rules! invalid {
         $crate::Error::Invalid(format!($($message)+))
     };
 }
+
+/// Why a cloud's chain of credentials gave none.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(crate) struct NoCredentials {
+    /// Free of secrets, and with the cure.
+    pub cause: String,
+    /// Whether it may be over without a person's help.
+    pub may_pass: bool,
+}

@@ -19,6 +19,7 @@ mod models;
 mod pin;
 mod probe;
 mod retry;
+mod settings;
 
 pub use browse::Folder;
 pub use error::{Error, Result};

@@ -14,8 +14,7 @@ use futures::TryFutureExt;
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::{ClientOptions, RetryConfig};
 
-use crate::aws::NoCredentials;
-use crate::error::{Error, Result};
+use crate::error::{Error, NoCredentials, Result};
 use crate::{Bucket, Place, Renewal, Store};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);

@@ -9,7 +9,7 @@ use crate::recordings::{PLAIN, Recording, wave};
 
 const SMALL: &str = "--set model.use_backbone=true --set model.blocks=1 --set batch.global=2 --set checkpoint.every=0";
 
-fn filmed(flags: &str) -> Lab {
+fn with_camera(flags: &str) -> Lab {
     let lab = Lab::empty();
     let brightness = |episode, row| (128.0 + 8.0 * wave(episode, row)) as u8;
     Recording { tasks: &["move"; 2], camera: Some(&brightness), ..PLAIN }.import(
@@ -30,7 +30,7 @@ fn tensor(file: impl AsRef<std::path::Path>, name: &str) -> Vec<u8> {
 
 #[test]
 fn the_large_presets_have_a_backbone_only_for_real_cameras() {
-    let (real, synthetic) = (filmed(""), Lab::new());
+    let (real, synthetic) = (with_camera(""), Lab::new());
     // ResNet-18 has 11.19 M, and the projection of its 512 channels 0.25 M more than that of a patch.
     for (lab, preset, added) in
         [(&real, "fact_small", 11.43), (&real, "fact_tiny", 0.0), (&synthetic, "fact_small", 0.0)]
@@ -47,7 +47,7 @@ fn the_large_presets_have_a_backbone_only_for_real_cameras() {
 
 #[test]
 fn a_dataset_without_images_names_both_cures() {
-    let lab = filmed("--image-size 0");
+    let lab = with_camera("--image-size 0");
     lab.run("train fact_small --data data --run run").failed(2, &["lockstep data import", "model.use_backbone=false"]);
     lab.ok("check fact_small --data data --run run --set model.use_backbone=false");
 }
@@ -55,7 +55,7 @@ fn a_dataset_without_images_names_both_cures() {
 #[test]
 #[ignore = "needs LOCKSTEP_MODELS"]
 fn the_backbone_begins_as_published_learns_alike_on_any_ranks_and_is_needed_only_once() {
-    let lab = filmed("");
+    let lab = with_camera("");
     lab.call(&format!("cp -r {} resnet", published()));
     let flags = format!("{SMALL} --steps 3 --set model.backbone_weights=resnet");
     lab.train("alone", &flags).says_once(&["with ResNet-18", "pretrained tensors"]);
@@ -90,7 +90,7 @@ fn the_backbone_begins_as_published_learns_alike_on_any_ranks_and_is_needed_only
 #[test]
 #[ignore = "needs LOCKSTEP_MODELS"]
 fn fine_tuning_can_give_a_policy_of_pixels_a_backbone() {
-    let lab = filmed("");
+    let lab = with_camera("");
     lab.train("pixels", "--steps 1");
     let commit = "a".repeat(40);
     lab.write("cache/lockstep/lab/resnet/commit", &commit);
@@ -107,7 +107,7 @@ fn fine_tuning_can_give_a_policy_of_pixels_a_backbone() {
 #[test]
 #[ignore = "needs LOCKSTEP_MODELS"]
 fn a_camera_that_is_new_to_diffusion_policy_gets_the_pretrained_backbone() {
-    let lab = filmed("");
+    let lab = with_camera("");
     let flags = "--steps 1 --set model.channels=[8] --set model.horizon=2 --set model.trajectory=4 --set device=cpu";
     let flags = format!("{flags} --set model.sampler_steps=1 --set model.backbone_weights={}", published());
     lab.ok(&format!("train diffusion --data data --run blind {flags} --set model.cameras=0"));

@@ -128,7 +128,7 @@ fn a_run_of_two_robots_is_exported_for_one_and_with_its_moving_average() {
     for flags in ["", "--dataset 0", "--dataset 3"] {
         lab.run(&format!("export run --out policy {flags}")).failed(2, &["--dataset one of 1 (synthetic), 2 ("]);
     }
-    assert!(lab.ok("export run --out policy --dataset 2").stdout.contains("(moving average)"));
+    assert!(lab.ok("export run --out policy --dataset 2").stdout.contains("(EMA)"));
     lab.ok("export run --out raw --dataset 2 --raw-weights");
     let weights = |name| fs::read(lab.path(&format!("{name}/model.safetensors"))).unwrap();
     assert!(weights("policy") != weights("raw"));

@@ -24,7 +24,7 @@ fn errors(lab: &Lab, recording: &str, training: &str, serving: &str) -> HashMap<
 
 #[test]
 #[ignore = "run tests/cluster/run"]
-fn pictures_touch_and_instructions_give_the_actions_of_eval() {
+fn images_touch_and_instructions_give_the_actions_of_eval() {
     for encoder in ["pixels", "wan2.2:weights/wan"] {
         let lab = Lab::empty();
         lab.copy_in("tests/peers/lerobot/png", "arm");
@@ -35,7 +35,7 @@ fn pictures_touch_and_instructions_give_the_actions_of_eval() {
         ));
         let errors = errors(&lab, "arm", "--set model.use_text=true", &format!("--encoder {encoder}"));
         assert!(errors["as recorded"] < 1e-4 && errors["channels first, as floats"] < 1e-4, "{errors:?}");
-        // The VAE's weights are random, so its policy makes little of a picture.
+        // The VAE's weights are random, so its policy makes little of an image.
         let least = if encoder == "pixels" { 1e-3 } else { 10.0 * errors["as recorded"].max(1e-6) };
         assert!(errors["upside down"] > least, "{errors:?}");
         lockstep_store::Store::open(&s3("")).unwrap().delete_below("policy", |_| true).unwrap();

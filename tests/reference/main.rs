@@ -9,7 +9,7 @@ use lockstep_fact::network::{LOSS_TERMS, Losses, Observation, revive_codes};
 use lockstep_nn::{GradientSink, flat, values};
 use lockstep_policy::model::Report;
 use lockstep_trainer::process_group::ProcessGroup;
-use lockstep_trainer::replica::{Gradients, Layout, Replica, Wish};
+use lockstep_trainer::replica::{Gradients, Layout, Replica, Vote};
 
 use case::{Case, cases};
 
@@ -168,7 +168,7 @@ fn five_optimizer_steps_match() {
                     gradients.collect(|sink| case.backward(&weights, &case.batch(sample, 1), share, sink));
                 Report { losses: terms, counts: usage }
             };
-            let totals = replica.backward(samples, pass, || Wish::GoOn, || {}).unwrap();
+            let totals = replica.backward(samples, pass, || Vote::Continue, || {}).unwrap();
             let lr = recipe.lr_at(index as u64 + 1, case.steps);
             let norm = case.values("train.grad_norm")[index];
             assert!((totals.grad_norm / f64::from(norm) - 1.0).abs() < 1e-4, "{} against {norm}", totals.grad_norm);

@@ -58,10 +58,10 @@ pub fn export(families: Families, run: &str, options: &ExportOptions, format: Fo
         }
         Format::Lerobot => lerobot::write(&export, &store)?,
     }
-    let done = format!("step {step}{} is in {}", if averaged { " (moving average)" } else { "" }, store.url(""));
+    let done = format!("step {step}{} is in {}", if averaged { " (EMA)" } else { "" }, store.url(""));
     match &trained.place {
         Place::Checkpoint(_, checkpoint) if checkpoint.has(OptimizerState::Ema) && !averaged => {
-            Ok(format!("{done}\nonly its moving average has been compared with the other checkpoints"))
+            Ok(format!("{done}\nonly its EMA has been compared with the other checkpoints"))
         }
         Place::Checkpoint(run, checkpoint) => Ok(format!("{done}\n{}", standing(run, checkpoint)?)),
         Place::Export(..) => Ok(done),
@@ -149,7 +149,7 @@ impl Trained {
             Place::Checkpoint(run, checkpoint) => (run, checkpoint),
             Place::Export(store, about) => {
                 let is_there = !options.raw_weights || !about.source.averaged;
-                require!(is_there, "{} has only the moving average; give its run", store.url(""));
+                require!(is_there, "{} has only the EMA; give its run", store.url(""));
                 return Ok(Export::read(self.families, store)?);
             }
         };

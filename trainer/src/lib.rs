@@ -34,6 +34,7 @@ pub mod replay;
 pub mod replica;
 pub mod scoring;
 pub mod snapshot;
+mod snapshotter;
 mod speed;
 mod stepper;
 pub mod train;

@@ -15,7 +15,7 @@ use crate::module::{TrainModule, compute_type, lr_ratio};
 use crate::passes::Passes;
 use crate::prefetcher::{Inputs, Prefetcher};
 use crate::process_group::ProcessGroup;
-use crate::replica::{Layout, Replica, Totals, Wish};
+use crate::replica::{Layout, Replica, Totals, Vote};
 use crate::speed::{Phase, Speedometer};
 
 pub struct Stepper {
@@ -134,14 +134,14 @@ impl Stepper {
             report
         };
         let save_at = self.save_at;
-        let wish = || match save_at {
-            _ if supervisor.wants_to_stop() => Wish::Stop,
-            Some(time) if time <= Instant::now() => Wish::Save,
-            _ if supervisor.wants_snapshot() => Wish::Snapshot,
-            _ => Wish::GoOn,
+        let vote = || match save_at {
+            _ if supervisor.wants_to_stop() => Vote::Stop,
+            Some(time) if time <= Instant::now() => Vote::Save,
+            _ if supervisor.wants_snapshot() => Vote::Snapshot,
+            _ => Vote::Continue,
         };
         let computed = || begin(Activity::Waiting);
-        let totals = replica.backward(config.batch.micro_batches(), next_pass, wish, computed)?;
+        let totals = replica.backward(config.batch.micro_batches(), next_pass, vote, computed)?;
         let lr = config.optimizer.lr_at(step, config.steps);
         let updated = replica.update(&config.optimizer, lr, totals.grad_norm)?;
         let speed = self.speedometer.read(began.elapsed().as_secs_f64(), &mut replica.stopwatch);

@@ -24,8 +24,8 @@ use crate::join::{join, preflight};
 use crate::module::{TrainModule, compute_type};
 use crate::prefetcher::Prefetcher;
 use crate::process_group::ProcessGroup;
-use crate::replica::{Totals, Wish};
-use crate::snapshot::Snapshotter;
+use crate::replica::{Totals, Vote};
+use crate::snapshotter::Snapshotter;
 use crate::stepper::{Step, Stepper};
 
 /// A schedule that ends with this many skips in a row has not finished.
@@ -151,14 +151,14 @@ fn try_to_train(
         }
         let is_best = evaluation.is_some_and(|evaluation| evaluation.improves(&progress));
         let began = Instant::now();
-        let kinds = schedule.kinds(&progress, totals.wish, is_best, &saver)?;
+        let kinds = schedule.kinds(&progress, totals.vote, is_best, &saver)?;
         if !kinds.is_empty() {
             saver.save(replica, &progress, kinds);
             save_seconds = Some(began.elapsed().as_secs_f64());
         }
-        match (totals.wish, &mut connected.snapshotter) {
-            (Wish::Stop, _) => break,
-            (Wish::Snapshot, Some(snapshotter)) if step < job.last_step => {
+        match (totals.vote, &mut connected.snapshotter) {
+            (Vote::Stop, _) => break,
+            (Vote::Snapshot, Some(snapshotter)) if step < job.last_step => {
                 let began = Instant::now();
                 if rank == 0 {
                     supervisor.report(Event::Snapshotting);

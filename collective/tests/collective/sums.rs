@@ -69,7 +69,7 @@ fn all_reduce(nodes: &[usize], terms: usize, length: usize, at_a_time: usize) ->
         let size =
             (first..ranks).take_while(|&other| Topology::new(other, nodes).local_rank() == other - first).count();
         let transport = Metered { mesh, node: first..first + size, crossed: crossed.clone() };
-        let mut communicator = Communicator::new(topology, transport).in_pieces_of(at_a_time);
+        let mut communicator = Communicator::new(topology, transport).with_chunk_size(at_a_time);
         let mut buffers = accumulated(share(terms, ranks, rank), terms, length);
         communicator.reduce_scatter(&mut borrowed(&mut buffers), terms, &slices).unwrap();
         communicator.all_gather(&mut buffers[0], &slices).unwrap();

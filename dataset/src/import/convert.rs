@@ -72,17 +72,17 @@ impl Job<'_> {
             Latents::Precomputed(_) => {
                 let latent = read_latents(&source.files, entry, &table)?;
                 // The episode is usable without its videos.
-                let mut film =
+                let mut decode_images =
                     |stores: bool, lack: &str| match watch(stores, &mut warnings, &|views| paint(views, grid)) {
                         Err(Error::Invalid(cause)) => {
                             warnings.push(format!("{lack}, as {cause}"));
                             Ok(None)
                         }
-                        filmed => filmed.map(|(_, jpegs)| Some(jpegs)),
+                        decoded => decoded.map(|(_, jpegs)| Some(jpegs)),
                     };
-                let mut jpegs = if stores { film(true, "it has no images")? } else { None };
+                let mut jpegs = if stores { decode_images(true, "it has no images")? } else { None };
                 if jpegs.is_none() {
-                    jpegs = film(false, "its monitoring video has no camera")?;
+                    jpegs = decode_images(false, "its monitoring video has no camera")?;
                 }
                 (latent, jpegs.unwrap_or_default())
             }

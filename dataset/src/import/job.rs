@@ -15,10 +15,10 @@ use super::options::{ImportOptions, Part};
 use super::precomputed::latents_key;
 use super::probe::Probe;
 use super::receipts::{Listing, Outcome, PROGRAM, Receipts};
-use super::recording::Entry;
+use super::recording::{Entry, Usable};
 use super::revision::is_on_hub;
 use super::source::Source;
-use super::survey::{Candidate, Survey, Usable, held_out, survey};
+use super::survey::{Candidate, Survey, held_out, survey};
 use crate::Progress;
 use crate::dataset::Dataset;
 use crate::manifest::{Skipped, hash_of};
@@ -107,8 +107,8 @@ impl<'a> Job<'a> {
         self.text.iter().try_for_each(|text| text.check(survey, self.earlier()))?;
         let is_held_out = |episode: &Usable| held_out.contains(&episode.entry.id);
         // A held-out episode needs an ffmpeg of its own for its JPEGs. It takes the longest, and so starts first.
-        let filmed = new.chunks(1).filter(|run| is_held_out(&run[0])).map(|run| (run, true));
-        let runs = Vec::from_iter(filmed.chain(runs(new, is_held_out).into_iter().map(|run| (run, false))));
+        let with_video = new.chunks(1).filter(|run| is_held_out(&run[0])).map(|run| (run, true));
+        let runs = Vec::from_iter(with_video.chain(runs(new, is_held_out).into_iter().map(|run| (run, false))));
 
         let listing = self.receipts.list()?;
         let reused = AtomicU64::new(0);

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use lockstep_store::{Error, Result, invalid, require};
 use serde::Serialize;
 
-use super::recording::RATES;
 use crate::robot::ActionKind;
 use crate::text::TextEncoder;
 use crate::views::FrameEncoder;
 
+/// The rows a second that a recording may have.
+pub(super) const RATES: RangeInclusive<f64> = 1.0..=1000.0;
 const MAX_PARTS: usize = 10_000;
 
 /// The flags of `lockstep data import`.

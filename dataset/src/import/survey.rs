@@ -11,7 +11,7 @@ use super::options::{ImportOptions, Latents};
 use super::or_skipped;
 use super::precomputed::latents_key;
 use super::probe::Probe;
-use super::recording::{Entry, RowCount};
+use super::recording::{Entry, Usable};
 use super::source::Source;
 use super::video::{DecodeOptions, self_test};
 use crate::dataset::Dataset;
@@ -28,17 +28,6 @@ const MOST_HELD_OUT_BY_DEFAULT: usize = 10;
 pub(super) struct Survey<'a> {
     pub usable: Vec<Usable<'a>>,
     pub skipped: Vec<Skipped>,
-}
-
-/// What is kept of a table until its episode is converted.
-pub(super) struct Usable<'a> {
-    pub entry: &'a Entry,
-    pub tasks: Vec<String>,
-    pub steps: usize,
-    pub warnings: Vec<String>,
-    pub row_count: RowCount,
-    /// Each needed camera's place, and its video.
-    pub videos: Vec<(usize, String)>,
 }
 
 impl Survey<'_> {

@@ -16,7 +16,7 @@ use lockstep_store::{Result, Store, require};
 
 use crate::dataset::Dataset;
 use crate::episode::{Episode, Motion, Series};
-use crate::images::stored::to_store;
+use crate::image_columns::to_store;
 use crate::manifest::Shard;
 use crate::random::Random;
 use crate::robot::View;

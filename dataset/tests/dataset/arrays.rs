@@ -458,5 +458,5 @@ fn other_formats_are_named_with_their_converters() {
     refused("cube/episode_0.hdf5", "", &["give", "/cube"]);
     refused("a.hdf5", "a.hdf5", &["a.hdf5 is not readable as HDF5"]);
     refused("a.hdf5", "b.hdf5", &["b.hdf5 is missing"]);
-    assert_refused(Made::importing(&fixture("../robomme"), &holding_out(1)), &["--for planner16"]);
+    assert_refused(Made::importing(&fixture("../robomme"), &holding_out(1)), &["RoboMME", "needs --for"]);
 }

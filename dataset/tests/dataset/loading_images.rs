@@ -10,7 +10,7 @@ use lockstep_dataset::{
 
 use crate::blocks::jpegs;
 use crate::images::{CAMERAS, reading};
-use crate::recording::{Recording, picture};
+use crate::recording::{Recording, camera_image};
 use crate::video::assert_shows;
 use crate::{Made, assert_close, assert_refused, batches, holding_out, one_rank_of, text};
 
@@ -172,18 +172,18 @@ fn a_robots_frames_become_the_images_of_a_sample() {
     let levels = |images: &[u8]| Vec::from_iter(images.iter().map(|&level| f32::from(level)));
     for (input, read) in [(ImageInput::TILE, 3), (separate(4, [30, 31]), 4), (separate(2, [5, 7]), 2)] {
         let sample = made.dataset.held_out_episode(1, reading(input)).unwrap().sample(2);
-        let frames = Vec::from_iter((0..read).map(|camera| picture(camera, 2, [48, 96])));
+        let frames = Vec::from_iter((0..read).map(|camera| camera_image(camera, 2, [48, 96])));
         assert_eq!(units.cameras_read(input).len(), read);
         assert_close(&levels(&units.images(input, &Vec::from_iter(&frames))), &levels(&sample.images), 16.0);
     }
 
-    let fitting = picture(0, 0, [5, 7]);
+    let fitting = camera_image(0, 0, [5, 7]);
     assert_eq!(units.images(separate(1, [5, 7]), &[&fitting]), *fitting.as_raw());
     // Stripes that are finer than the stored 10 × 20 were grey in training, even to a model that reads more.
     let input = separate(1, [20, 40]);
     let striped = RgbImage::from_fn(40, 20, |x, _| [200 * (x % 2) as u8; 3].into());
     assert!(units.images(input, &[&striped]).iter().all(|&level| level == 100));
-    let (frame, mut padded) = (picture(0, 0, [48, 96]), RgbImage::new(96, 96));
+    let (frame, mut padded) = (camera_image(0, 0, [48, 96]), RgbImage::new(96, 96));
     image::imageops::replace(&mut padded, &frame, 0, 24);
     assert_eq!(units.images(input, &[&padded]), units.images(input, &[&frame]));
 }

@@ -67,7 +67,7 @@ pub fn colour(camera: usize, frame: usize) -> [u8; 3] {
 }
 
 /// Its left half has the frame's colour, and its right half is lighter.
-pub fn picture(camera: usize, frame: usize, [height, width]: [usize; 2]) -> RgbImage {
+pub fn camera_image(camera: usize, frame: usize, [height, width]: [usize; 2]) -> RgbImage {
     let pixel = |x, _| colour(camera, frame).map(|level| level + if 2 * x < width as u32 { 0 } else { 50 }).into();
     RgbImage::from_fn(width as u32, height as u32, pixel)
 }
@@ -171,7 +171,7 @@ impl Recording {
             for (index, camera) in cameras.iter().enumerate() {
                 let png = |frame| {
                     let mut bytes = Vec::new();
-                    picture(index, frame, size).write_to(&mut Cursor::new(&mut bytes), ImageFormat::Png).unwrap();
+                    camera_image(index, frame, size).write_to(&mut Cursor::new(&mut bytes), ImageFormat::Png).unwrap();
                     bytes
                 };
                 let cells = BinaryArray::from_iter_values((0..frames).map(png));

@@ -59,9 +59,9 @@ fn a_held_out_episode_keeps_its_head_camera() {
     let jpegs = made.dataset.held_out_episode(1, padded_to(64)).unwrap().head_camera().unwrap();
     assert_eq!((jpegs.len(), made.files("cameras").len()), (24, 1));
     for (step, jpeg) in jpegs.iter().enumerate() {
-        let picture = image::load_from_memory(jpeg).unwrap().into_rgb8();
-        assert_eq!(picture.dimensions(), (320, 240));
-        assert_shows(picture.get_pixel(100, 100).0.map(f32::from), 0, step / 2);
+        let decoded = image::load_from_memory(jpeg).unwrap().into_rgb8();
+        assert_eq!(decoded.dimensions(), (320, 240));
+        assert_shows(decoded.get_pixel(100, 100).0.map(f32::from), 0, step / 2);
     }
     made.dataset.verify(None, &|_, _| {}).unwrap();
 }
@@ -171,14 +171,14 @@ fn codec_and_size_come_from_the_stream() {
 }
 
 #[test]
-fn pictures_may_be_in_the_table_or_named_by_it() {
+fn images_may_be_in_the_table_or_named_by_it() {
     let recording = Recording::new(30.0, &[3, 30, 30]);
     recording.declare_camera("top", json!({"dtype": "image"}));
     let set = |episode: usize, odd_one: Option<(Option<Vec<u8>>, &str)>| {
         let cell = |row: usize| {
             let (mut bytes, format) = (Vec::new(), [ImageFormat::Png, ImageFormat::Jpeg][row % 2]);
-            let picture = RgbImage::from_pixel([64, 333][row % 2], 90, colour(0, row).into());
-            picture.write_to(&mut Cursor::new(&mut bytes), format).unwrap();
+            let decoded = RgbImage::from_pixel([64, 333][row % 2], 90, colour(0, row).into());
+            decoded.write_to(&mut Cursor::new(&mut bytes), format).unwrap();
             recording.write(&format!("images/{row}"), &bytes);
             let cell = ((!row.is_multiple_of(4)).then_some(bytes), format!("images/{row}"));
             odd_one.clone().filter(|_| row == 3).map_or(cell, |(bytes, path)| (bytes, path.into()))

@@ -3,6 +3,7 @@
 use burn::tensor::DType;
 use lockstep_dataset::{ImageInput, MAX_HISTORY, MAX_HORIZON};
 use lockstep_encoders::resnet::{self, ResNet18};
+use lockstep_policy::features::{check_image_mean, check_image_size, check_image_std};
 use serde::{Deserialize, Serialize};
 use validator::Validate;
 
@@ -66,10 +67,13 @@ pub struct ActConfig {
     #[validate(range(max = 32))]
     pub cameras: usize,
     /// The height and the width of their images.
+    #[validate(custom(function = check_image_size))]
     pub image_size: [usize; 2],
     /// What is subtracted from each colour, on a scale from 0 to 1.
+    #[validate(custom(function = check_image_mean))]
     pub image_mean: [f32; 3],
     /// What each colour is then divided by.
+    #[validate(custom(function = check_image_std))]
     pub image_std: [f32; 3],
 }
 

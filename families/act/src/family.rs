@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lockstep_dataset::Mixture;
 use lockstep_policy::family::{Earlier, ModelConfig, OptimizerKey, Problem, check_multiple};
-use lockstep_policy::lerobot::Features;
+use lockstep_policy::features::Features;
 use lockstep_policy::model::Model;
 use lockstep_store::Result;
 use serde_json::Value;
@@ -13,7 +13,6 @@ use crate::config::ActConfig;
 use crate::lerobot;
 use crate::model::{ActModel, BACKBONE_LR_RATIO};
 
-const MAX_SIDE: usize = 2048;
 /// Attention takes time, and on a GPU memory, by the square of this.
 const MAX_TOKENS: usize = 16_384;
 
@@ -31,11 +30,11 @@ impl ModelConfig for ActConfig {
         let implied = self.with_features(Features::of(mixture));
         match earlier {
             None => implied,
-            Some(Earlier { config, goes_on: true }) => {
+            Some(Earlier { config, is_resume: true }) => {
                 let ActConfig { state, environment, action, cameras, image_size, .. } = config;
                 ActConfig { state, environment, action, cameras, image_size, ..implied }
             }
-            Some(Earlier { config, goes_on: false }) => implied.with_room_for(&config),
+            Some(Earlier { config, is_resume: false }) => implied.with_room_for(&config),
         }
     }
 
@@ -50,20 +49,10 @@ impl ModelConfig for ActConfig {
             let dim = self.dim;
             return refuse("model.dim", format!("is {dim}, but positions in an image need a multiple of 4"));
         }
-        if !self.image_size.iter().all(|side| (1..=MAX_SIDE).contains(side)) {
-            let size = self.image_size;
-            return refuse("model.image_size", format!("is {size:?}, but each side must be from 1 to {MAX_SIDE}"));
-        }
         if self.encoder_tokens() > MAX_TOKENS {
             let (images, tokens) = (self.images_per_sample(), self.encoder_tokens());
             let problem = format!("makes {tokens} tokens of {images} images, and the most is {MAX_TOKENS}; lower it");
             return refuse("model.image_size", problem);
-        }
-        if !self.image_mean.iter().all(|mean| mean.is_finite()) {
-            return refuse("model.image_mean", format!("is {:?}, but must be finite", self.image_mean));
-        }
-        if !self.image_std.iter().all(|std| std.is_normal() && *std > 0.0) {
-            return refuse("model.image_std", format!("is {:?}, but each must be above 0", self.image_std));
         }
         Ok(())
     }
@@ -98,6 +87,8 @@ impl ActConfig {
 
 #[cfg(test)]
 mod tests {
+    use validator::Validate;
+
     use super::*;
 
     #[test]
@@ -126,11 +117,16 @@ mod tests {
         for (config, key) in [
             (ActConfig { heads: 7, ..seeing() }, "model.dim"),
             (ActConfig { dim: 6, heads: 1, ..seeing() }, "model.dim"),
-            (ActConfig { image_size: [0, 8], ..seeing() }, "model.image_size"),
             (ActConfig { image_size: [2048; 2], cameras: 4, ..seeing() }, "model.image_size"),
-            (ActConfig { image_std: [1.0, 0.0, 1.0], ..seeing() }, "model.image_std"),
         ] {
             assert_eq!(config.check().unwrap_err().0, key);
+        }
+        for (config, key) in [
+            (ActConfig { image_size: [0, 8], ..seeing() }, "image_size"),
+            (ActConfig { image_mean: [f32::NAN; 3], ..seeing() }, "image_mean"),
+            (ActConfig { image_std: [1.0, 0.0, 1.0], ..seeing() }, "image_std"),
+        ] {
+            assert_eq!(Vec::from_iter(config.validate().unwrap_err().errors().keys()), [key]);
         }
     }
 }

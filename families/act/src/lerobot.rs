@@ -1,7 +1,7 @@
 //! ACT's keys and tensors under LeRobot's names.
 
-use lockstep_policy::family::ModelConfig;
-use lockstep_policy::lerobot::{Convertible, Features};
+use lockstep_policy::convertible::Convertible;
+use lockstep_policy::features::Features;
 use lockstep_store::{Error, Result, require};
 use serde_json::{Map, Value, json};
 use validator::Validate;
@@ -55,7 +55,6 @@ pub fn read_config(theirs: &Value, features: Features) -> Result<ActConfig> {
         }
     }
     let config = ActConfig { image_mean: features.image_mean, image_std: features.image_std, ..config };
-    config.check().map_err(|(key, problem)| Error::Invalid(format!("its `{key}` {problem}")))?;
     require!(
         config.is_in_lerobot(),
         "it has neither a camera nor an environment's state, one of which ACT needs there"

@@ -2,13 +2,12 @@
 
 use lockstep_dataset::{ImageInput, MAX_HISTORY, MAX_HORIZON};
 use lockstep_encoders::resnet;
-use lockstep_policy::lerobot::Features;
+use lockstep_policy::features::{Features, MAX_SIDE, check_image_mean, check_image_std};
 use serde::{Deserialize, Serialize};
 use validator::Validate;
 
 /// A size that is not given.
 pub(crate) const NO_SIZE: [usize; 2] = [0, 0];
-pub(crate) const MAX_SIDE: usize = 2048;
 const MAX_COLUMNS: usize = 4096;
 const MAX_TIMESTEPS: usize = 1000;
 
@@ -45,8 +44,10 @@ pub struct DiffusionConfig {
     #[validate(range(min = 1, max = MAX_SIDE))]
     pub max_image_side: usize,
     /// What is subtracted from each colour, on a scale from 0 to 1.
+    #[validate(custom(function = check_image_mean))]
     pub image_mean: [f32; 3],
     /// What each colour is then divided by.
+    #[validate(custom(function = check_image_std))]
     pub image_std: [f32; 3],
     /// The size to which the model itself resizes the images, as torchvision would.
     pub resize: [usize; 2],

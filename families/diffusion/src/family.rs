@@ -5,12 +5,12 @@ use std::sync::Arc;
 use lockstep_dataset::{ImageInput, MAX_HORIZON, Mixture};
 use lockstep_encoders::resnet::ResNet18;
 use lockstep_policy::family::{Earlier, ModelConfig, Problem, check_multiple};
-use lockstep_policy::lerobot::Features;
+use lockstep_policy::features::{Features, MAX_SIDE};
 use lockstep_policy::model::Model;
 use lockstep_store::{Result, require};
 use serde_json::Value;
 
-use crate::config::{BackboneNorm, BetaSchedule, DiffusionConfig, MAX_SIDE, NO_SIZE, Sampler};
+use crate::config::{BackboneNorm, BetaSchedule, DiffusionConfig, NO_SIZE, Sampler};
 use crate::model::DiffusionModel;
 use crate::network::LAST_GROUPS;
 use crate::schedule::Schedule;
@@ -33,8 +33,8 @@ impl ModelConfig for DiffusionConfig {
         let images = found.images.map(|images| images.within(self.max_image_side));
         let mut features = Features { images, image_mean: self.image_mean, image_std: self.image_std, ..found };
         let mut clip_range = 1.0;
-        if let Some(Earlier { config: then, goes_on }) = earlier {
-            features = if goes_on { then.features() } else { grown(then.features(), features) };
+        if let Some(Earlier { config: then, is_resume }) = earlier {
+            features = if is_resume { then.features() } else { grown(then.features(), features) };
             clip_range = then.clip_range;
         }
         let reach = reach(mixture);
@@ -101,7 +101,7 @@ impl DiffusionConfig {
     }
 
     fn check_images(&self) -> Result<(), Problem> {
-        let DiffusionConfig { image_size, resize, crop_size, crop_ratio, image_mean, image_std, .. } = *self;
+        let DiffusionConfig { image_size, resize, crop_size, crop_ratio, .. } = *self;
         for (key, size) in [("model.image_size", image_size), ("model.resize", resize), ("model.crop_size", crop_size)]
         {
             if size != NO_SIZE && size.iter().any(|side| !(1..=MAX_SIDE).contains(side)) {
@@ -121,12 +121,6 @@ impl DiffusionConfig {
             let problem =
                 format!("leaves {crop:?} after any resize and crop, which is one place of the backbone's map");
             return Err(("model.image_size", format!("{problem}, so no keypoint could move; keep a side above 32")));
-        }
-        if !image_mean.iter().all(|mean| mean.is_finite()) {
-            return Err(("model.image_mean", format!("is {image_mean:?}, but must be finite")));
-        }
-        if !image_std.iter().all(|&std| std.is_normal() && std > 0.0) {
-            return Err(("model.image_std", format!("is {image_std:?}, but must be above 0")));
         }
         if self.backbone_norm == BackboneNorm::Group && !self.backbone_weights.is_empty() {
             let cure = "also set `model.backbone_weights` to \"\"";

@@ -2,8 +2,9 @@
 
 use lockstep_encoders::resnet::{self, ResNet18};
 use lockstep_nn::conv::keypoint_grid;
+use lockstep_policy::convertible::Convertible;
 use lockstep_policy::family::ModelConfig;
-use lockstep_policy::lerobot::{Convertible, Features};
+use lockstep_policy::features::Features;
 use lockstep_policy::model::Model;
 use lockstep_store::{Error, Result, require};
 use serde::de::DeserializeOwned;

@@ -10,7 +10,7 @@ use lockstep_nn::formula::Formula;
 use lockstep_nn::{Parameter, Weights};
 use lockstep_policy::actor::Actor;
 use lockstep_policy::batch::{Batch, DeviceBatch};
-use lockstep_policy::lerobot::Convertible;
+use lockstep_policy::convertible::Convertible;
 use lockstep_policy::model::{InputLayers, MicroBatch, Model};
 use lockstep_store::Result;
 

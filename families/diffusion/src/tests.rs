@@ -166,11 +166,12 @@ fn keys_that_do_not_go_together_are_refused() {
         (DiffusionConfig { crop_size: [49, 9], ..sees() }, "model.crop_size"),
         (DiffusionConfig { crop_size: [9, 9], crop_ratio: 0.9, ..sees() }, "model.crop_size"),
         (DiffusionConfig { resize: [1, 9], crop_ratio: 0.9, ..sees() }, "model.crop_ratio"),
-        (DiffusionConfig { image_std: [1.0, 0.0, 1.0], ..sees() }, "model.image_std"),
         (DiffusionConfig { backbone_norm: BackboneNorm::Group, ..sees() }, "model.backbone_norm"),
     ] {
         assert_eq!(config.check().unwrap_err().0, key);
     }
+    let flat = DiffusionConfig { image_std: [1.0, 0.0, 1.0], ..sees() };
+    assert_eq!(Vec::from_iter(flat.validate().unwrap_err().errors().keys()), ["image_std"]);
 }
 
 #[test]
@@ -184,7 +185,7 @@ fn sizes_and_the_clipping_range_follow_the_data_and_the_earlier_weights() {
     fresh.check_fits(&mixture).unwrap();
 
     let then = DiffusionConfig { action: 99, cameras: 1, image_size: [30, 30], clip_range: 1.5, ..fresh.clone() };
-    let after = |goes_on| small().for_data(&mixture, Some(Earlier { config: then.clone(), goes_on }));
+    let after = |is_resume| small().for_data(&mixture, Some(Earlier { config: then.clone(), is_resume }));
     assert_eq!((after(true).features(), after(true).clip_range), (then.features(), 1.5));
     assert_eq!(after(false).features(), DiffusionConfig { cameras: 3, ..then.clone() }.features());
     let narrow = DiffusionConfig { action: 1, ..fresh.clone() };
@@ -198,7 +199,7 @@ fn sizes_and_the_clipping_range_follow_the_data_and_the_earlier_weights() {
     }
     let mixture = Mixture::from(&dataset.scaled_as(&units, true));
     assert!(fresh.check_fits(&mixture).unwrap_err().to_string().contains("--set model.clip_range=2"));
-    let tuned = small().for_data(&mixture, Some(Earlier { config: fresh, goes_on: false }));
+    let tuned = small().for_data(&mixture, Some(Earlier { config: fresh, is_resume: false }));
     assert_eq!(tuned.clip_range, 2.0);
     tuned.check_fits(&mixture).unwrap();
 }

@@ -23,7 +23,7 @@ pub fn implied_by(given: &FactConfig, mixture: &Mixture, earlier: Option<Earlier
     let lacks_latents = mixture.encoder().name == "pixels" && datasets.iter().any(is_filmed);
     let reads_images = given.use_backbone
         && match &earlier {
-            Some(Earlier { config, goes_on }) => config.reads_images || (lacks_latents && !goes_on),
+            Some(Earlier { config, is_resume }) => config.reads_images || (lacks_latents && !is_resume),
             None => lacks_latents,
         };
     let reads_latents = !reads_images && datasets.iter().any(Dataset::has_views);
@@ -39,12 +39,12 @@ pub fn implied_by(given: &FactConfig, mixture: &Mixture, earlier: Option<Earlier
         tactile_channels: touch.map_or(base.tactile_channels, |touch| touch.channels),
         ..base
     };
-    let Some(Earlier { config: then, goes_on }) = earlier else { return implied };
+    let Some(Earlier { config: then, is_resume }) = earlier else { return implied };
     // Trained weights keep their shapes. Fine-tuning adds only what the new data needs.
-    let latent = if goes_on || !(reads_images || reads_latents) { then.latent } else { implied.latent };
+    let latent = if is_resume || !(reads_images || reads_latents) { then.latent } else { implied.latent };
     let use_text =
-        if goes_on { then.use_text } else { implied.use_text || (then.use_text && then.text_dim == text_dim) };
-    let FactConfig { text_len, text_dim, .. } = *if goes_on { &then } else { &implied };
+        if is_resume { then.use_text } else { implied.use_text || (then.use_text && then.text_dim == text_dim) };
+    let FactConfig { text_len, text_dim, .. } = *if is_resume { &then } else { &implied };
     FactConfig { latent, width: widest(then.width), use_text, text_len, text_dim, ..implied }
 }
 

@@ -1,6 +1,7 @@
 //! The `model.*` keys, and the sizes that follow from them.
 
 use lockstep_dataset::{HORIZON, ImageInput, MAX_HISTORY, MAX_HORIZON};
+use lockstep_policy::features::{MAX_SIDE, check_image_size};
 use serde::{Deserialize, Serialize};
 use validator::Validate;
 
@@ -55,6 +56,7 @@ pub struct FlowConfig {
     #[validate(range(min = 1, max = MAX_SIDE))]
     pub max_image_side: usize,
     /// The height and the width of an image.
+    #[validate(custom(function = check_image_size))]
     pub image_size: [usize; 2],
     /// The first so many cameras are read.
     #[validate(range(max = 32))]
@@ -69,9 +71,6 @@ pub struct FlowConfig {
     #[validate(range(max = 16_384))]
     pub text_dim: usize,
 }
-
-/// The longest side of an image.
-pub const MAX_SIDE: usize = 2048;
 
 impl Default for FlowConfig {
     fn default() -> Self {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use lockstep_dataset::{HASHED_WIDTH, Mixture};
 use lockstep_policy::family::{Earlier, ModelConfig, Problem};
-use lockstep_policy::lerobot::Features;
+use lockstep_policy::features::Features;
 use lockstep_policy::model::Model;
 use lockstep_store::{Result, require};
 
-use crate::config::{FlowConfig, MAX_SIDE};
+use crate::config::FlowConfig;
 use crate::model::FlowModel;
 use crate::vision::GROUPS;
 
@@ -38,9 +38,9 @@ impl ModelConfig for FlowConfig {
             text_dim: if mixture.tasks().len() > 1 { token_width(mixture) } else { 0 },
             ..self
         };
-        let Some(Earlier { config: then, goes_on }) = earlier else { return implied };
+        let Some(Earlier { config: then, is_resume }) = earlier else { return implied };
         let FlowConfig { state, action, cameras, image_size, text_dim, .. } = then;
-        if goes_on {
+        if is_resume {
             return Self { state, action, cameras, image_size, text_dim, ..implied };
         }
         // Trained weights keep their shapes. Fine-tuning adds only what the new data needs.
@@ -64,9 +64,6 @@ impl ModelConfig for FlowConfig {
         if !(1..=MAX_CONVOLUTIONS).contains(&channels.len()) || !channels.iter().all(is_size) {
             let limits = format!("1 to {MAX_CONVOLUTIONS} multiples of {GROUPS}, up to {MAX_CHANNELS}");
             return Err(("model.channels", format!("is {channels:?}, but must be {limits}")));
-        }
-        if !image_size.iter().all(|side| (1..=MAX_SIDE).contains(side)) {
-            return Err(("model.image_size", format!("is {image_size:?}, but each side must be from 1 to {MAX_SIDE}")));
         }
         if self.cameras > 0 && image_size.iter().all(|&side| side <= 1 << channels.len()) {
             let cure = "raise it, or give `model.channels` fewer entries";

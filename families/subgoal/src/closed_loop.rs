@@ -42,7 +42,7 @@ enum Driver {
 }
 
 /// How one scene went.
-struct Played {
+struct EpisodeResult {
     outcome: Outcome,
     has_gripped: bool,
     had_wrong_subgoal: bool,
@@ -98,7 +98,7 @@ fn play_all(
     scenes: u64,
     seed: u64,
     progress: Progress,
-    play: impl Fn(PlaceInOrder) -> Result<Played>,
+    play: impl Fn(PlaceInOrder) -> Result<EpisodeResult>,
 ) -> Result<Rollouts> {
     let play = |scene| {
         progress(scene, scenes);
@@ -122,7 +122,7 @@ fn play(
     mut scene: PlaceInOrder,
     mut attempt: Attempt,
     act: impl Fn(&mut Attempt, &PlaceInOrder) -> Result<Vec<f32>>,
-) -> Result<Played> {
+) -> Result<EpisodeResult> {
     let mut actions = Vec::new();
     let mut had_wrong_subgoal = false;
     scene.video().take(attempt.demo_frames).try_for_each(|images| attempt.watch(images, None))?;
@@ -136,7 +136,7 @@ fn play(
                 Outcome::OutOfTime => Ending::Timeout,
             });
             let drop_error = (outcome != Outcome::OutOfTime).then(|| scene.cube_to_target());
-            return Ok(Played { outcome, has_gripped: scene.has_gripped(), had_wrong_subgoal, drop_error });
+            return Ok(EpisodeResult { outcome, has_gripped: scene.has_gripped(), had_wrong_subgoal, drop_error });
         }
         if actions.is_empty() {
             actions = act(&mut attempt, &scene)?;

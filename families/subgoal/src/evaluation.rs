@@ -54,7 +54,7 @@ pub fn score(setup: &EvalSetup, progress: Progress) -> Result<Scores> {
 
 impl fmt::Display for Scores {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let average = if self.averaged { " (moving average)" } else { "" };
+        let average = if self.averaged { " (EMA)" } else { "" };
         writeln!(f, "step {}{average}, on {} held-out episodes", self.step, self.episodes)?;
         write!(f, "{:<32}{:>7}{:>10}{:>10}", "", "of", "value", "baseline")?;
         self.rows.iter().try_for_each(|Metric { key, value, baseline, baseline_is, count }| {

@@ -30,5 +30,5 @@ pub mod setup;
 mod testing;
 mod widths;
 
-pub use controller::network::{ControllerConfig, Predicts};
+pub use controller::network::{ControllerConfig, PredictionType};
 pub use planner::network::PlannerConfig;

@@ -137,7 +137,7 @@ pub struct Import {
     /// Which of them this is [default: SLURM_ARRAY_TASK_ID or JOB_COMPLETION_INDEX]
     #[arg(long, value_name = "I", requires = "parts")]
     pub part: Option<usize>,
-    /// A config of the model family to prepare for [default: FACT]
+    /// A config of the model family to prepare for, such as planner16 for a RoboMME recording [default: FACT]
     #[arg(long = "for", value_name = "CONFIG")]
     pub config: Option<String>,
 }

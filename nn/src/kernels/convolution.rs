@@ -1,9 +1,10 @@
 //! The kernels of convolutional networks. Images are channels-last, `[N, H, W, C]`, and a sequence is an image of one
 //! row. Weights are as PyTorch lays them out, `[outputs, C · kernel height · kernel width]`.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
-use super::{Gemm, unfolded};
+use super::{Gemm, Transpose};
+use crate::tensors::rows;
 
 /// The epsilon inside the root of GroupNorm and of batch norm.
 pub(crate) const CHANNEL_NORM_EPS: f32 = 1e-5;
@@ -122,7 +123,7 @@ pub(crate) trait Convolution: Send + Sync {
         geometry: &Geometry,
         epilogue: &Epilogue,
     ) -> Tensor<2> {
-        unfolded::convolve(self, gemm, x, weight, geometry, epilogue)
+        im2col_convolve(self, gemm, x, weight, geometry, epilogue)
     }
 
     /// `gradient` is that of the epilogue's input. This is also the transposed convolution.
@@ -133,7 +134,7 @@ pub(crate) trait Convolution: Send + Sync {
         weight: Tensor<2>,
         geometry: &Geometry,
     ) -> Tensor<4> {
-        unfolded::input_gradient(self, gemm, gradient, weight, geometry)
+        im2col_input_gradient(self, gemm, gradient, weight, geometry)
     }
 
     /// In f32. The result may be `buffer` itself, overwritten.
@@ -145,11 +146,55 @@ pub(crate) trait Convolution: Send + Sync {
         geometry: &Geometry,
         buffer: Option<Tensor<2>>,
     ) -> Tensor<2> {
-        unfolded::weight_gradient(self, gemm, x, gradient, geometry, buffer)
+        im2col_weight_gradient(self, gemm, x, gradient, geometry, buffer)
     }
 }
 
 /// Whether unfolding would only copy.
 pub(crate) fn is_pointwise(geometry: &Geometry) -> bool {
     geometry.taps() == 1 && geometry.stride == 1 && geometry.padding == [0, 0]
+}
+
+/// A convolution as one matmul with the unfolded input (im2col). The weight is read as it lies.
+pub(crate) fn im2col_convolve(
+    kernels: &(impl Convolution + ?Sized),
+    gemm: &dyn Gemm,
+    x: Tensor<4>,
+    weight: Tensor<2>,
+    geometry: &Geometry,
+    epilogue: &Epilogue,
+) -> Tensor<2> {
+    let dtype = x.dtype();
+    kernels.epilogue(gemm.matmul(windows(kernels, x, geometry), weight, Transpose::Right, dtype), epilogue)
+}
+
+pub(crate) fn im2col_input_gradient(
+    kernels: &(impl Convolution + ?Sized),
+    gemm: &dyn Gemm,
+    gradient: Tensor<2>,
+    weight: Tensor<2>,
+    geometry: &Geometry,
+) -> Tensor<4> {
+    let dtype = gradient.dtype();
+    let columns = gemm.matmul(gradient, weight, Transpose::Neither, dtype);
+    if is_pointwise(geometry) { columns.reshape(geometry.input) } else { kernels.fold(columns, geometry) }
+}
+
+pub(crate) fn im2col_weight_gradient(
+    kernels: &(impl Convolution + ?Sized),
+    gemm: &dyn Gemm,
+    x: Tensor<4>,
+    gradient: Tensor<2>,
+    geometry: &Geometry,
+    buffer: Option<Tensor<2>>,
+) -> Tensor<2> {
+    let columns = windows(kernels, x, geometry);
+    match buffer {
+        Some(buffer) => gemm.matmul_into(gradient, columns, Transpose::Left, buffer),
+        None => gemm.matmul(gradient, columns, Transpose::Left, DType::F32),
+    }
+}
+
+fn windows(kernels: &(impl Convolution + ?Sized), x: Tensor<4>, geometry: &Geometry) -> Tensor<2> {
+    if is_pointwise(geometry) { rows(x) } else { kernels.unfold(x, geometry) }
 }

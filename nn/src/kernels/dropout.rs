@@ -1,7 +1,7 @@
 //! Which values dropout keeps. That is a hash of a key and of the value's place, so no mask is ever stored.
 //!
 //! With wrapping 32-bit arithmetic, and rows counted within their sample, the value in `row` and `column` is kept if
-//! `mix(mix(mix(mix(key) + site) + row) + column) >> 8` is at least [`Odds::threshold`].
+//! `mix(mix(mix(mix(key) + site) + row) + column) >> 8` is at least [`DropoutParams::threshold`].
 
 use burn::tensor::Tensor;
 
@@ -27,7 +27,7 @@ pub struct DropoutMask {
 
 /// A rate as the kernels use it.
 #[derive(Clone, Copy)]
-pub struct Odds {
+pub struct DropoutParams {
     /// The smallest draw that keeps a value.
     pub threshold: u32,
     /// The factor of a kept value.
@@ -41,11 +41,11 @@ fn mix(x: u32) -> u32 {
 }
 
 impl DropoutMask {
-    pub fn odds(&self) -> Odds {
-        Odds { threshold: (self.rate * (1 << BITS) as f32) as u32, scale: 1.0 / (1.0 - self.rate) }
+    pub fn params(&self) -> DropoutParams {
+        DropoutParams { threshold: (self.rate * (1 << BITS) as f32) as u32, scale: 1.0 / (1.0 - self.rate) }
     }
 
-    /// What [`Odds::factor`] needs for each of the matrix's rows. It reads the keys, so it is for a CPU.
+    /// What [`DropoutParams::factor`] needs for each of the matrix's rows. It reads the keys, so it is for a CPU.
     pub fn row_seeds(&self, rows: usize) -> Vec<u32> {
         let keys = values(self.keys.clone());
         let each = (rows / keys.len()) as u32;
@@ -54,7 +54,7 @@ impl DropoutMask {
     }
 }
 
-impl Odds {
+impl DropoutParams {
     /// What a value is multiplied by.
     #[inline(always)]
     pub fn factor(self, row_seed: u32, column: u32) -> f32 {

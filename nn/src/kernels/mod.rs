@@ -20,7 +20,6 @@ pub(crate) mod strided;
 #[cfg(test)]
 mod tests;
 pub(crate) mod totals;
-pub(crate) mod unfolded;
 
 pub use host::{empty_cache, peak_flops};
 pub use modulation::{Modulation, Runs};

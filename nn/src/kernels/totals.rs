@@ -110,7 +110,7 @@ impl Piece {
         self.sum.shape.iter().product()
     }
 
-    /// The consecutive stretches of its place.
+    /// The consecutive segments of its place.
     fn spans(&self) -> Vec<Range<usize>> {
         let mut axes = merged(&self.sum.shape, &self.strides);
         let span = axes.pop_if(|(_, stride)| *stride == 1).map_or(1, |(length, _)| length);

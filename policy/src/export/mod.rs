@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::family::{Families, family_name};
-use crate::lerobot::Saved;
 use crate::model::Model;
 use folder::{CARD, CONFIG, EPISODES, Folder, INSTRUCTIONS, ROBOT, STATISTICS, Tensors, WEIGHTS};
 
@@ -96,15 +95,7 @@ impl About {
         Error::Invalid(format!("{:?} is of the family {family}, and {wanted} is needed here", self.source.run))
     }
 
-    /// Reads it from an export, or from a policy that LeRobot has saved. `None` if neither is there.
-    pub fn read(families: Families, store: &Store) -> Result<Option<Self>> {
-        match Folder::find(store)? {
-            Some(folder) => About::of(&folder).map(Some),
-            None => Saved::find(store)?.map(|saved| saved.about(families)).transpose(),
-        }
-    }
-
-    fn of(folder: &Folder) -> Result<Self> {
+    pub(crate) fn of(folder: &Folder) -> Result<Self> {
         let ConfigFile { model, encoder, text_encoder, slots, source } = folder.json(CONFIG)?;
         let units =
             Units { robot: folder.json(ROBOT)?, statistics: folder.json(STATISTICS)?, encoder, text_encoder, slots };
@@ -159,13 +150,8 @@ impl Export {
         store.put(CARD, card::with_scores(card, &[score.into()]).into())
     }
 
-    /// Reads an export and checks the files' checksums, but runs nothing. It also reads a policy that LeRobot has saved.
-    pub fn read(families: Families, store: &Store) -> Result<Self> {
-        if let Some(saved) = Saved::find(store)? {
-            return saved.export(families);
-        }
-        let folder = Folder::open(store)?;
-        let about = About::of(&folder)?;
+    pub(crate) fn of(families: Families, folder: &Folder) -> Result<Self> {
+        let about = About::of(folder)?;
         let model = families.build(&about.model)?;
         let file = folder.tensors(WEIGHTS)?;
         let weights = model.parameters().iter().map(|parameter| file.shaped(&parameter.name, &parameter.shape));

@@ -10,10 +10,10 @@ use serde_json::{Map, Value};
 
 use super::files::*;
 use super::normalisation::{EPS, Normaliser};
-use super::{Features, IMAGE_MEAN, IMAGE_STD};
 use crate::export::folder::{TensorFile, parse, sha256};
 use crate::export::{About, Export, Source};
 use crate::family::Families;
+use crate::features::{Features, IMAGE_MEAN, IMAGE_STD};
 
 /// The rate of a robot that LeRobot has trained for, since its folder has none.
 pub const UNKNOWN_RATE: f64 = 0.0;

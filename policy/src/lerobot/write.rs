@@ -6,12 +6,12 @@ use lockstep_store::{Result, Store, require};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Features;
 use super::files::*;
 use super::normalisation::{EPS, add_statistics};
 use crate::export::Export;
 use crate::export::folder::Tensors;
 use crate::family::family_name;
+use crate::features::Features;
 
 const OWN_FORMAT: &str = "leave out --format";
 

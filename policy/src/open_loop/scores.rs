@@ -112,7 +112,7 @@ pub struct EpisodeScore {
 
 impl fmt::Display for Scores {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "step {}{}, {}", self.step, if self.averaged { " (moving average)" } else { "" }, self.all)?;
+        write!(f, "step {}{}, {}", self.step, if self.averaged { " (EMA)" } else { "" }, self.all)?;
         self.datasets.iter().try_for_each(|(url, score)| write!(f, "\n\n{url}, {score}"))
     }
 }

@@ -5,10 +5,9 @@ use std::time::Duration;
 use netrc::Netrc;
 use reqwest::Url;
 
-use super::settings::Settings;
+use super::settings::{Settings, server};
 use crate::error::{Error, Result};
 
-pub const HOSTED: &str = "https://api.wandb.ai";
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Account {
@@ -16,13 +15,6 @@ pub struct Account {
     pub key: String,
     /// The time-out of one request.
     pub timeout: Duration,
-}
-
-pub fn server(settings: &Settings) -> Result<Url> {
-    let server = Url::parse(&settings.get("WANDB_BASE_URL").unwrap_or(HOSTED.into())).ok();
-    let is_plain = |url: &Url| url.scheme().starts_with("http") && url.has_host() && !url.authority().contains('@');
-    let wrong = format!("WANDB_BASE_URL, or base_url in W&B's settings, must be a plain address such as {HOSTED}");
-    server.filter(is_plain).ok_or(Error::BadInput(wrong))
 }
 
 impl Account {

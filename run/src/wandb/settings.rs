@@ -5,9 +5,11 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::account::{HOSTED, server};
+use reqwest::Url;
+
 use crate::error::{Error, Result};
 
+const HOSTED: &str = "https://api.wandb.ai";
 /// The settings that decide where a run goes, and whether it does.
 const DESTINATION: [&str; 3] = ["WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"];
 
@@ -32,6 +34,13 @@ impl Settings {
         let key = name.trim_start_matches("WANDB_").to_lowercase();
         variable(name).or_else(|| self.0.get(&key).cloned())
     }
+}
+
+pub fn server(settings: &Settings) -> Result<Url> {
+    let server = Url::parse(&settings.get("WANDB_BASE_URL").unwrap_or(HOSTED.into())).ok();
+    let is_plain = |url: &Url| url.scheme().starts_with("http") && url.has_host() && !url.authority().contains('@');
+    let wrong = format!("WANDB_BASE_URL, or base_url in W&B's settings, must be a plain address such as {HOSTED}");
+    server.filter(is_plain).ok_or(Error::BadInput(wrong))
 }
 
 /// The variables that make a job on other machines, which may lack the user's files, upload where this one would.

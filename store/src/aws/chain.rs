@@ -14,6 +14,7 @@ use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
 use tokio::sync::Mutex;
 
+use crate::error::NoCredentials;
 use crate::retry::{causes, root_cause};
 
 /// Credentials are renewed this long before they expire, or halfway there if that is later.
@@ -31,16 +32,6 @@ pub(crate) struct Chain {
     metadata_endpoint: Option<String>,
     last: Mutex<Option<Load>>,
     was_refused: AtomicBool,
-}
-
-/// Why the chain gave nothing.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{cause}")]
-pub(crate) struct NoCredentials {
-    /// Free of secrets, and with the cure.
-    pub cause: String,
-    /// Whether it may be over without a person's help.
-    pub may_pass: bool,
 }
 
 struct Load {

@@ -2,7 +2,7 @@
 
 mod chain;
 
-pub(crate) use chain::{Chain, NoCredentials};
+pub(crate) use chain::Chain;
 
 use std::collections::HashMap;
 use std::sync::Once;
@@ -13,9 +13,9 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::{ClientConfigKey, ObjectStore};
 use url::Url;
 
-use crate::connect::{is_true, origin, settings};
 use crate::error::Result;
 use crate::retry::{client_options, quick_retries, root_cause};
+use crate::settings::{is_true, origin, settings};
 use crate::{Bucket, Renewal, Variables, invalid, require};
 
 /// CoreWeave's endpoints, which refuse a bucket's name in the path.

@@ -8,7 +8,7 @@ use lockstep_run::config::CheckpointConfig;
 
 use super::save::Saver;
 use crate::job::Job;
-use crate::replica::Wish;
+use crate::replica::Vote;
 
 /// All ranks have one, and come to the same decisions.
 pub struct Schedule {
@@ -42,7 +42,7 @@ impl Schedule {
         }
     }
 
-    /// From when a step should wish for a checkpoint.
+    /// From when a step should vote for a checkpoint.
     pub fn save_at(&self) -> Option<Instant> {
         self.due_at.filter(|_| !self.is_owed)
     }
@@ -51,16 +51,16 @@ impl Schedule {
     pub fn kinds(
         &mut self,
         progress: &Progress,
-        wish: Wish,
+        vote: Vote,
         is_best: bool,
         saver: &Saver,
     ) -> Result<Vec<CheckpointKind>> {
         let step = progress.step;
         let every = self.config.every;
-        let is_time = self.is_owed || step.is_multiple_of(every) || wish == Wish::Save;
+        let is_time = self.is_owed || step.is_multiple_of(every) || vote == Vote::Save;
         // Copies of weights that have not moved would push the older, healthy checkpoints out.
         let is_due = is_time && progress.skips_in_a_row < every && progress.unsound_from().is_none();
-        let is_needed = wish == Wish::Stop || step == self.last_step;
+        let is_needed = vote == Vote::Stop || step == self.last_step;
         let is_irreplaceable = is_best || self.config.keeps_for_good(step);
         if is_due {
             self.is_owed = !is_needed && !is_irreplaceable && saver.is_held_up()?;

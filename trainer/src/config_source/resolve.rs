@@ -26,7 +26,7 @@ impl ConfigSource {
             config.model = (self.family.follow)(&config.model, earlier.config)?;
         }
         let module = TrainModule::new(self.families, &config)?;
-        let is_fine_tuning = earlier.is_some_and(|earlier| !earlier.goes_on);
+        let is_fine_tuning = earlier.is_some_and(|earlier| !earlier.is_resume);
         config.optimizer.skip_grad_norm.settle(!is_fine_tuning && module.model.is_published_recipe(mixture));
         module.best_key()?;
         module.model.check_fits(mixture)?;

@@ -133,8 +133,9 @@ impl Plan<'_> {
             tracing::warn!("the run changes its recipe after step {newest}: {}", change.what.join(", "));
         }
         // A job that has only changed its leader may go on from a snapshot.
-        let goes_on = after.is_some() && Description::read(&store)?.is_some_and(|earlier| earlier.id == description.id);
-        if (checkpoints.is_empty() || parent.is_some()) && !goes_on {
+        let is_resume =
+            after.is_some() && Description::read(&store)?.is_some_and(|earlier| earlier.id == description.id);
+        if (checkpoints.is_empty() || parent.is_some()) && !is_resume {
             // They are of an earlier try, which may have had another config.
             CheckpointKind::Best.delete(&store, 0)?;
             store.delete_below("videos", is_ours).ok();
@@ -186,12 +187,12 @@ impl Request {
         check_nothing_is_lost(&store)?;
         let parent = self.parent(&store)?;
         let pretrained = self.pretrained(&store)?;
-        let goes_on = parent.is_some() || has_checkpoint(&store)?;
+        let is_resume = parent.is_some() || has_checkpoint(&store)?;
         let newest = match &parent {
             Some(parent) => Some(parent.copy()),
             None => readable_checkpoints(&store, earlier.as_ref().and_then(|own| own.id.as_ref()))?.into_iter().next(),
         };
-        let was_fine_tuned = earlier.as_ref().filter(|own| goes_on && parent.is_none() && own.init.is_some());
+        let was_fine_tuned = earlier.as_ref().filter(|own| is_resume && parent.is_none() && own.init.is_some());
         let source = match (&pretrained, was_fine_tuned) {
             (Some(pretrained), _) => self.config.with_shape_of(&pretrained.trained.keys(), &pretrained.trained.url()),
             (None, Some(own)) => self.config.with_shape_of(&own.config.model, &self.run),
@@ -200,7 +201,7 @@ impl Request {
         let earlier = parent.map(|parent| parent.recipe()).or(earlier.map(|earlier| earlier.recipe()));
         let opened = self.data.open(earlier.as_ref().map_or(&[], |earlier| &earlier.datasets))?;
         let pretrained = pretrained.map(|pretrained| pretrained.for_robot_of(&opened));
-        let first_weights = match (&pretrained, earlier.as_ref().filter(|_| goes_on)) {
+        let first_weights = match (&pretrained, earlier.as_ref().filter(|_| is_resume)) {
             (Some(pretrained), _) => FirstWeights::FineTuning(pretrained),
             (None, Some(recipe)) => FirstWeights::Resumed {
                 model: &recipe.config.model,
@@ -212,7 +213,7 @@ impl Request {
 
         let (mixture, notes) = adapt(source.families(), &opened, &source.resolve()?, &first_weights)?;
         let trained = first_weights.model();
-        let trained = trained.as_ref().map(|config| Earlier { config, goes_on: pretrained.is_none() });
+        let trained = trained.as_ref().map(|config| Earlier { config, is_resume: pretrained.is_none() });
         let mut config = source.resolve_for(&mixture, trained)?;
         if let FirstWeights::Resumed { datasets, .. } = first_weights
             && config.model[USE_TEXT] == false
@@ -221,7 +222,7 @@ impl Request {
             check_no_task_is_added(&mixture, datasets, &self.run)?;
         }
         // A limit that "auto" has come to stays for as long as the data does.
-        if let Some(recipe) = earlier.as_ref().filter(|_| goes_on)
+        if let Some(recipe) = earlier.as_ref().filter(|_| is_resume)
             && recipe.config.optimizer.skip_grad_norm.may_be_auto()
             && source.resolve()?.optimizer.skip_grad_norm == NormLimit::Auto
             && DatasetIdentity::change(&recipe.datasets, &DatasetIdentity::all_of(&mixture)).is_none()

@@ -14,7 +14,7 @@ pub use gradients::Gradients;
 pub use layout::Layout;
 pub(crate) use layout::{Segment, cut};
 pub(crate) use state::Piece;
-pub use stats::{Totals, Wish};
+pub use stats::{Totals, Vote};
 
 use std::sync::Arc;
 
@@ -84,13 +84,13 @@ impl Replica {
     }
 
     /// Runs `backward` on this rank's share of the micro-batches, by their index, and sums the gradients of all ranks.
-    /// Their number must be the same in every step. `wish` is asked once the last pass is under way, and `computed` is
+    /// Their number must be the same in every step. `vote` is asked once the last pass is under way, and `computed` is
     /// called when that is over and only other ranks can keep this one waiting.
     pub fn backward(
         &mut self,
         micro_batches: usize,
         mut backward: impl FnMut(usize, &Gradients) -> Report,
-        wish: impl FnOnce() -> Wish,
+        vote: impl FnOnce() -> Vote,
         computed: impl Fn(),
     ) -> Result<Totals> {
         for (own, index) in self.gradients.begin(micro_batches).enumerate() {
@@ -109,7 +109,7 @@ impl Replica {
 
         let slices = self.gradient_slices();
         let stats = self.stats.as_mut().expect("every rank has a micro-batch");
-        stats.complete(&slices, wish());
+        stats.complete(&slices, vote());
         self.stopwatch.lap(Phase::Optimizer);
         self.group.all_gather(&stats.rows);
         self.group.join()?;

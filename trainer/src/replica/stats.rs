@@ -16,11 +16,11 @@ use crate::process_group::ProcessGroup;
 /// In values. NCCL moves rows that begin at multiples of 16 bytes faster.
 const ALIGNMENT: usize = 4;
 
-/// What a rank would like to follow its step. Clocks and signals differ between ranks, so the strongest wish counts.
+/// What a rank would like to follow its step. Clocks and signals differ between ranks, so the strongest vote counts.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Wish {
+pub enum Vote {
     /// Just the next step.
-    GoOn,
+    Continue,
     /// A snapshot.
     Snapshot,
     /// A checkpoint.
@@ -37,11 +37,11 @@ pub struct Totals {
     pub losses: Vec<f64>,
     /// The sums of the model's own counters.
     pub counts: Vec<u64>,
-    /// The strongest wish of any rank.
-    pub wish: Wish,
+    /// The strongest vote of any rank.
+    pub vote: Vote,
 }
 
-/// A row for each rank: its wish, the sums of squares of its chunks, and its micro-batches' reports.
+/// A row for each rank: its vote, the sums of squares of its chunks, and its micro-batches' reports.
 pub(super) struct StepStats {
     pub rows: Buffer,
     own_row: Buffer,
@@ -107,11 +107,11 @@ impl StepStats {
     }
 
     /// `slices` has this rank's part of each bucket of the global gradient.
-    pub fn complete(&self, slices: &[Buffer], wish: Wish) {
+    pub fn complete(&self, slices: &[Buffer], vote: Vote) {
         for (slice, ends) in slices.iter().zip(self.starts.windows(2)) {
             chunk_squares(&self.own_row.slice(ends[0]..ends[1]), slice);
         }
-        Buffer::write_all(vec![(self.own_row.slice(0..1), Source::Constant((wish as u8).into()))]);
+        Buffer::write_all(vec![(self.own_row.slice(0..1), Source::Constant((vote as u8).into()))]);
     }
 
     /// Once the rows are gathered. On a GPU this is the step's wait, and `meanwhile` is called when all is queued.
@@ -144,8 +144,8 @@ impl StepStats {
         }
         let all_samples = self.reports.iter().sum::<usize>() * samples;
         losses.iter_mut().for_each(|sum| *sum /= all_samples as f64);
-        let is_wished = |wish: &Wish| rows().any(|row| row[0] == f32::from(*wish as u8));
-        let wish = [Wish::Stop, Wish::Save, Wish::Snapshot].into_iter().find(is_wished).unwrap_or(Wish::GoOn);
-        Totals { grad_norm: f64::sqrt(squares), losses, counts, wish }
+        let is_cast = |vote: &Vote| rows().any(|row| row[0] == f32::from(*vote as u8));
+        let vote = [Vote::Stop, Vote::Save, Vote::Snapshot].into_iter().find(is_cast).unwrap_or(Vote::Continue);
+        Totals { grad_norm: f64::sqrt(squares), losses, counts, vote }
     }
 }

@@ -140,7 +140,7 @@ impl Cache {
 
 impl CacheAddress {
     /// Returns the processor time that it took the cache.
-    pub(super) fn put(&self, share: &Share, files: &[&[u8]], patience: Duration) -> io::Result<Duration> {
+    pub(crate) fn put(&self, share: &Share, files: &[&[u8]], patience: Duration) -> io::Result<Duration> {
         let mut stream = self.ask(&Request::Put(share.clone().into()), patience)?;
         files.iter().try_for_each(|bytes| stream.get_mut().write_all(bytes))?;
         read_line(&mut stream)

@@ -2,10 +2,8 @@
 //! and gives them to two supervisors' caches. No rank waits for another to do so.
 
 mod cache;
-mod snapshotter;
 
 pub use cache::{Cache, CacheAddress, Inventory, Keep, Kept};
-pub(crate) use snapshotter::Snapshotter;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -29,11 +27,11 @@ pub struct SnapshotId {
 /// The manifest of one rank's part of a snapshot.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Share {
-    id: SnapshotId,
-    rank: usize,
-    ranks: usize,
-    progress: Progress,
-    files: Vec<File>,
+    pub(crate) id: SnapshotId,
+    pub(crate) rank: usize,
+    pub(crate) ranks: usize,
+    pub(crate) progress: Progress,
+    pub(crate) files: Vec<File>,
 }
 
 /// What a rank reports once its share has reached the caches, or has failed to.
@@ -120,7 +118,7 @@ impl Snapshot {
 }
 
 /// The processor time that the calling thread has used.
-fn thread_time() -> Duration {
+pub(crate) fn thread_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 

@@ -7,15 +7,15 @@ use image::{RgbImage, imageops};
 use lockstep_store::{Result, invalid, require};
 use serde::Serialize;
 
-use super::array::{Array, Element};
 use crate::import::options::{Channels, Flip};
+use crate::import::recording::array::{Array, Element};
 
 /// Smaller arrays of other types than bytes are sensors' readings.
 const MIN_SIDE: usize = 8;
 
 /// How a row holds an image.
 #[derive(Clone, Copy)]
-pub enum Form {
+pub enum ImageEncoding {
     /// A JPEG or a PNG, padded with zeros.
     File,
     Pixels {
@@ -34,29 +34,34 @@ pub struct Corrections {
     pub flip: Flip,
 }
 
-impl Form {
+impl ImageEncoding {
     /// `None` unless the array is a camera's.
-    pub fn of(path: &str, array: &Array) -> Option<Form> {
+    pub fn of(path: &str, array: &Array) -> Option<ImageEncoding> {
         let is_bytes = array.element == Element::BYTE;
         let (height, width, channels, is_planar) = match (array.element, array.row_shape()) {
             (Element::BYTE, [_]) | (Element::Bytes(_) | Element::Other, [])
                 if path.starts_with("observations/images/") =>
             {
-                return Some(Form::File);
+                return Some(ImageEncoding::File);
             }
             (Element::Number(_), &[height, width, 3]) => (height, width, 3, false),
             (Element::Number(_), &[3, height, width]) => (height, width, 3, true),
             (Element::BYTE, &[height, width, channels @ (1 | 4)]) => (height, width, channels, false),
             _ => return None,
         };
-        (is_bytes || height.min(width) >= MIN_SIDE).then_some(Form::Pixels { height, width, channels, is_planar })
+        (is_bytes || height.min(width) >= MIN_SIDE).then_some(ImageEncoding::Pixels {
+            height,
+            width,
+            channels,
+            is_planar,
+        })
     }
 
     /// As LeRobot declares it. It is empty for files.
     pub fn shape(self) -> Vec<usize> {
         match self {
-            Form::File => Vec::new(),
-            Form::Pixels { height, width, channels, .. } => vec![height, width, channels.min(3)],
+            ImageEncoding::File => Vec::new(),
+            ImageEncoding::Pixels { height, width, channels, .. } => vec![height, width, channels.min(3)],
         }
     }
 }
@@ -64,7 +69,7 @@ impl Form {
 /// Reads the images of one episode.
 pub struct CameraArray {
     array: Arc<Array>,
-    form: Form,
+    form: ImageEncoding,
     corrections: Corrections,
     /// The episode's rows, and those whose bytes are at hand.
     rows: Range<usize>,
@@ -76,7 +81,8 @@ impl CameraArray {
     pub fn new(path: &str, array: Arc<Array>, rows: Range<usize>, corrections: Corrections) -> Result<CameraArray> {
         let Array { name, shape, data, .. } = &*array;
         data.as_ref().map_err(Clone::clone)?;
-        let form = Form::of(path, &array).ok_or_else(|| invalid!("{name} has the shape {shape:?}, so no images"))?;
+        let form =
+            ImageEncoding::of(path, &array).ok_or_else(|| invalid!("{name} has the shape {shape:?}, so no images"))?;
         Ok(CameraArray { array, form, corrections, rows, window: 0..0, bytes: Vec::new() })
     }
 
@@ -92,8 +98,8 @@ impl CameraArray {
         let bytes = &self.bytes[(at - self.window.start) * size..][..size];
         let (mut image, usual) = match self.form {
             // ALOHA gives RGB to OpenCV's encoder, which takes it for BGR.
-            Form::File => (decode(name, row, bytes)?, Channels::Bgr),
-            Form::Pixels { height, width, channels, is_planar } => {
+            ImageEncoding::File => (decode(name, row, bytes)?, Channels::Bgr),
+            ImageEncoding::Pixels { height, width, channels, is_planar } => {
                 let levels = interleaved(levels(name, row, self.array.element, bytes)?, channels, is_planar);
                 (RgbImage::from_raw(width as u32, height as u32, levels).expect("it has that size"), Channels::Rgb)
             }

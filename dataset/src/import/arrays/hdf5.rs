@@ -7,9 +7,9 @@ use hdf5_pure::{AttrValue, ChunkIndex, Dataset, Datatype, DatatypeByteOrder, Fil
 use lockstep_store::{Object, Result, Store, invalid, require};
 use serde_json::Value;
 
-use super::array::{Array, Data, Element, Kind, count, unsupported};
-use super::episode::{Attributes, Group};
 use super::ranged::Ranged;
+use crate::import::recording::array::{Array, Data, Element, Kind, count, unsupported};
+use crate::import::recording::array_episode::{Attributes, Group};
 
 /// Deflate, shuffle, Fletcher-32, scale-offset and LZF: all that h5py has without plugins, but for SZIP.
 const FILTERS: [u16; 5] = [1, 2, 3, 6, 32000];

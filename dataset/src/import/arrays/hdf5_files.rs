@@ -6,16 +6,16 @@ use std::sync::Arc;
 use lockstep_store::{Error, Object, Result, Store, invalid, require};
 
 use super::Container;
-use super::episode::{Attributes, Episode};
 use super::hdf5::Hdf5Group;
-use super::layouts::Maker;
+use super::layouts::Convention;
 use crate::import::recording::Cache;
+use crate::import::recording::array_episode::{Attributes, Episode};
 
 const FILES_KEPT: usize = 2;
 
 pub struct Hdf5Files {
     store: Store,
-    maker: Maker,
+    convention: Convention,
     files: Vec<Object>,
     /// Each episode's place among the files, and its number there.
     episodes: BTreeMap<u64, (usize, u32)>,
@@ -41,12 +41,13 @@ impl Hdf5Files {
             }
             files.sort_by_key(episode_number);
         }
-        let maker = maker(&store, &files)?;
-        let mut all = Hdf5Files { store, maker, files, episodes: BTreeMap::new(), open: Cache::new(FILES_KEPT), fills };
+        let convention = convention(&store, &files)?;
+        let mut all =
+            Hdf5Files { store, convention, files, episodes: BTreeMap::new(), open: Cache::new(FILES_KEPT), fills };
         let mut places = Vec::new();
         let mut with_filter_keys = None;
         for (at, file) in all.files.iter().enumerate() {
-            if maker == Maker::Aloha {
+            if convention == Convention::Aloha {
                 places.push((at, episode_number(file).unwrap_or(at as u32)));
                 continue;
             }
@@ -84,7 +85,7 @@ fn episode_number(file: &Object) -> Option<u32> {
 }
 
 /// The first file of a known layout tells.
-fn maker(store: &Store, files: &[Object]) -> Result<Maker> {
+fn convention(store: &Store, files: &[Object]) -> Result<Convention> {
     let mut first_error = None;
     for file in files {
         match maker_of(store, file) {
@@ -95,13 +96,13 @@ fn maker(store: &Store, files: &[Object]) -> Result<Maker> {
     Err(first_error.expect("there is a file"))
 }
 
-fn maker_of(store: &Store, file: &Object) -> Result<Maker> {
+fn maker_of(store: &Store, file: &Object) -> Result<Convention> {
     let key = &file.key;
     let names = Vec::from_iter(Hdf5Group::open(store, file, false)?.groups()?.into_iter().map(|(name, _)| name));
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
     require!(
         has("observations") || has("data") || !names.iter().any(|name| name.starts_with("episode_")),
-        "{key} has groups episode_N; for RoboMME's HDF5, add --for planner16"
+        "{key} has groups episode_N; RoboMME's HDF5 needs --for, which `lockstep data import --help` explains"
     );
     require!(
         has("observations") || has("data"),
@@ -109,12 +110,12 @@ fn maker_of(store: &Store, file: &Object) -> Result<Maker> {
          with `data/demo_N`",
         &names[..names.len().min(8)]
     );
-    Ok(if has("observations") { Maker::Aloha } else { Maker::Robomimic })
+    Ok(if has("observations") { Convention::Aloha } else { Convention::Robomimic })
 }
 
 impl Container for Hdf5Files {
-    fn maker(&self) -> Maker {
-        self.maker
+    fn convention(&self) -> Convention {
+        self.convention
     }
 
     fn ids(&self) -> Vec<u64> {
@@ -127,8 +128,10 @@ impl Container for Hdf5Files {
 
     fn episode(&self, id: u64) -> Result<Episode> {
         let (at, number) = self.episodes[&id];
-        let (group, mut attributes) = match self.maker {
-            Maker::Aloha => (Arc::new(Hdf5Group::open(&self.store, &self.files[at], self.fills)?), Attributes::new()),
+        let (group, mut attributes) = match self.convention {
+            Convention::Aloha => {
+                (Arc::new(Hdf5Group::open(&self.store, &self.files[at], self.fills)?), Attributes::new())
+            }
             _ => {
                 let demos = self.demos(at)?;
                 let changed = || Error::System(format!("{} has changed during the import", self.files[at].key));

@@ -1,9 +1,9 @@
-//! What each maker's arrays mean: which are the state and the action, and what their columns are called.
+//! What each convention's arrays mean: which are the state and the action, and what their columns are called.
 
 use std::collections::BTreeMap;
 
-use super::episode::Attributes;
 use super::pusht;
+use crate::import::recording::array_episode::Attributes;
 use crate::import::recording::{ENVIRONMENT, Feature, Layout, Pick};
 
 /// Where robosuite's environments state their rate.
@@ -17,7 +17,7 @@ const ALOHA_JOINTS: [&str; 7] =
     ["waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper"];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Maker {
+pub enum Convention {
     Aloha,
     /// Also LIBERO, MimicGen and RoboCasa.
     Robomimic,
@@ -25,7 +25,7 @@ pub enum Maker {
     PushT,
 }
 
-impl Maker {
+impl Convention {
     /// Whether an array is about the others, or repeats them.
     pub fn ignores(self, path: &str) -> bool {
         path == "compress_len" || path.starts_with("next_obs/")
@@ -33,18 +33,18 @@ impl Maker {
 
     pub fn robot(self) -> Option<&'static str> {
         match self {
-            Maker::Aloha => Some("aloha"),
-            Maker::PushT => Some("pusht"),
-            Maker::Robomimic | Maker::DiffusionPolicy => None,
+            Convention::Aloha => Some("aloha"),
+            Convention::PushT => Some("pusht"),
+            Convention::Robomimic | Convention::DiffusionPolicy => None,
         }
     }
 
     /// The rate of its own recorder, as a suggestion.
     pub fn usual_rate(self) -> &'static str {
         match self {
-            Maker::Aloha => "50",
-            Maker::PushT => "10",
-            Maker::Robomimic | Maker::DiffusionPolicy => "HZ",
+            Convention::Aloha => "50",
+            Convention::PushT => "10",
+            Convention::Robomimic | Convention::DiffusionPolicy => "HZ",
         }
     }
 
@@ -53,18 +53,18 @@ impl Maker {
         let listed = |names: &[&str]| Vec::from_iter(names.iter().map(|name| name.to_string()));
         let arm = |side: &str| ALOHA_JOINTS.map(|joint| format!("{side}_{joint}"));
         match (self, path, width) {
-            (Maker::Aloha, "action" | "observations/qpos" | "observations/qvel" | "observations/effort", 14) => {
+            (Convention::Aloha, "action" | "observations/qpos" | "observations/qvel" | "observations/effort", 14) => {
                 [arm("left"), arm("right")].concat()
             }
-            (Maker::Aloha, "base_action", 2) => listed(&["linear_vel", "angular_vel"]),
-            (Maker::PushT, "state", _) => listed(&["x", "y", "block_x", "block_y", "block_angle"]),
-            (Maker::PushT, "action", _) => listed(&["x", "y"]),
-            (Maker::PushT, ENVIRONMENT, _) => pusht::names(),
+            (Convention::Aloha, "base_action", 2) => listed(&["linear_vel", "angular_vel"]),
+            (Convention::PushT, "state", _) => listed(&["x", "y", "block_x", "block_y", "block_angle"]),
+            (Convention::PushT, "action", _) => listed(&["x", "y"]),
+            (Convention::PushT, ENVIRONMENT, _) => pusht::names(),
             _ => Vec::new(),
         }
     }
 
-    /// What the maker's own policies read and command. They see either the cameras or the state of the world.
+    /// What the convention's own policies read and command. They see either the cameras or the state of the world.
     pub fn layout(self, features: &BTreeMap<String, Feature>, attributes: &Attributes, has_cameras: bool) -> Layout {
         let has = |path: &&str| features.get(*path).is_some_and(Feature::is_numeric);
         let present = |paths: &[&str]| Vec::from_iter(paths.iter().copied().filter(has).map(Pick::whole));
@@ -72,20 +72,20 @@ impl Maker {
         let arm = |arm| ["eef_pos", "eef_quat", "gripper_qpos"].map(|part| format!("obs/robot{arm}_{part}"));
         let arms = [arm(0), arm(1)].concat();
         let (name, state, action, environment) = match self {
-            Maker::Aloha => {
+            Convention::Aloha => {
                 ("ALOHA's HDF5", present(&["observations/qpos"]), present(&["action", "base_action"]), None)
             }
-            Maker::Robomimic if has(&"obs/ee_states") => {
+            Convention::Robomimic if has(&"obs/ee_states") => {
                 (LIBERO, present(&["obs/ee_states", "obs/gripper_states"]), present(&["actions"]), None)
             }
-            Maker::Robomimic => {
+            Convention::Robomimic => {
                 let state = present(&Vec::from_iter(arms.iter().map(String::as_str)));
                 ("robomimic's HDF5", state, present(&["actions"]), Some("obs/object"))
             }
-            Maker::DiffusionPolicy => {
+            Convention::DiffusionPolicy => {
                 ("a replay buffer", first(&["state", "agent_pos", "obs"]), first(&["action"]), None)
             }
-            Maker::PushT => {
+            Convention::PushT => {
                 let agent = Pick { columns: 0..2, ..Pick::whole("state") };
                 ("Push-T's replay buffer", vec![agent], present(&["action"]), Some(ENVIRONMENT))
             }

@@ -1,9 +1,7 @@
 //! Recordings that are arrays in HDF5 or Zarr. They are described as LeRobot describes its own, so that the rest of
 //! the import is the same.
 
-mod array;
 mod camera;
-mod episode;
 mod hdf5;
 mod hdf5_files;
 mod layouts;
@@ -12,7 +10,6 @@ mod ranged;
 mod zarr;
 
 pub(super) use camera::{CameraArray, Corrections};
-pub(super) use episode::Episode;
 pub(super) use hdf5_files::Hdf5Files;
 pub(super) use zarr::{Objects, ReplayBuffer, is_replay_buffer};
 
@@ -23,13 +20,14 @@ use lockstep_store::{Error, Object, Result, require};
 use serde_json::Value;
 
 use super::ambiguities::Ambiguities;
-use super::options::{Channels, Flip, ImportOptions};
-use super::recording::{Columns, Entry, Feature, Info, RATES, Rows, TIMESTAMP, TableSource};
+use super::options::{Channels, Flip, ImportOptions, RATES};
+use super::recording::array::Element;
+use super::recording::array_episode::Episode;
+use super::recording::{Columns, Entry, Feature, Info, Rows, TIMESTAMP, TableSource};
 use crate::names::{has_word, short_name};
 use crate::writer::MAX_EPISODES;
-use array::Element;
-use camera::Form;
-use layouts::{IMAGE_CONVENTION, LIBERO, Maker, RATE};
+use camera::ImageEncoding;
+use layouts::{Convention, IMAGE_CONVENTION, LIBERO, RATE};
 
 /// The rate is told by this many timestamps.
 const TIMED_ROWS: usize = 256;
@@ -38,7 +36,7 @@ const COMPARED: usize = 8;
 
 /// The files of such a recording.
 pub(super) trait Container: Send + Sync {
-    fn maker(&self) -> Maker;
+    fn convention(&self) -> Convention;
 
     /// In ascending order.
     fn ids(&self) -> Vec<u64>;
@@ -67,28 +65,28 @@ impl Arrays {
         options: &ImportOptions,
         open: &mut Ambiguities,
     ) -> Result<(Arrays, Info)> {
-        let (maker, count) = (container.maker(), container.ids().len());
+        let (convention, count) = (container.convention(), container.ids().len());
         require!((1..=MAX_EPISODES).contains(&count), "{url} has {count} episodes; import takes 1 to {MAX_EPISODES}");
         let model = fullest(&*container)?;
-        let (features, cameras) = features(maker, &model)?;
+        let (features, cameras) = features(convention, &model)?;
 
         let takes_cameras = options.cameras.as_ref().is_none_or(|names| names.iter().any(|name| name != "none"));
         let has_cameras = takes_cameras && !cameras.is_empty();
-        let layout = maker.layout(&features, &model.attributes, has_cameras);
+        let layout = convention.layout(&features, &model.attributes, has_cameras);
         if options.task.is_none() && options.task_column.is_none() && layout.task.is_none() {
             ask_for_task(&features, &model, open);
         }
         let fps = options.fps.map_or_else(|| stated_rate(&model), |fps| Ok(Some(fps)))?;
         if fps.is_none() {
-            open.add("rate: it does not say how many rows it has a second".into(), "--fps", &[maker.usual_rate()]);
+            open.add("rate: it does not say how many rows it has a second".into(), "--fps", &[convention.usual_rate()]);
         }
-        let convention = model.attributes.get(IMAGE_CONVENTION);
+        let orientation = model.attributes.get(IMAGE_CONVENTION);
         // Scripts that replay LIBERO's demonstrations leave the attribute out, and so do real robots with its layout.
-        if has_cameras && layout.name == LIBERO && convention.is_none() && options.flip.is_none() {
+        if has_cameras && layout.name == LIBERO && orientation.is_none() && options.flip.is_none() {
             let question = "images: it does not say if they are upside down, as LIBERO's are; if not, give --flip none";
             open.add(question.into(), "--flip", &["both"]);
         }
-        let is_upside_down = convention.is_some_and(|value| value == "opengl");
+        let is_upside_down = orientation.is_some_and(|value| value == "opengl");
         let flip = options.flip.unwrap_or(if is_upside_down { Flip::Both } else { Flip::None });
         let shared = [(RATE, options.fps.is_none(), "--fps"), (IMAGE_CONVENTION, options.flip.is_none(), "--flip")];
         let shared = shared.into_iter().filter(|&(_, is_used, _)| is_used);
@@ -100,7 +98,7 @@ impl Arrays {
             cameras,
         };
         // Without a rate, the import ends at the open question.
-        Ok((arrays, Info::of_arrays(maker.robot(), fps.unwrap_or(*RATES.end()), features, layout)))
+        Ok((arrays, Info::of_arrays(convention.robot(), fps.unwrap_or(*RATES.end()), features, layout)))
     }
 
     pub fn entries(&self) -> Vec<Entry> {
@@ -147,7 +145,10 @@ impl Arrays {
 fn fullest(container: &dyn Container) -> Result<Episode> {
     let (mut readable, mut first_error) = (Vec::new(), None);
     for id in container.ids() {
-        match container.episode(id).and_then(|episode| Ok((features(container.maker(), &episode)?.0.len(), episode))) {
+        match container
+            .episode(id)
+            .and_then(|episode| Ok((features(container.convention(), &episode)?.0.len(), episode)))
+        {
             Err(error @ Error::Invalid(_)) => first_error = first_error.or(Some(error)),
             outcome => readable.push(outcome?),
         }
@@ -160,16 +161,19 @@ fn fullest(container: &dyn Container) -> Result<Episode> {
 }
 
 /// The features by name, and the path of each camera among them. Cameras get the names that LeRobot gives them.
-fn features(maker: Maker, episode: &Episode) -> Result<(BTreeMap<String, Feature>, BTreeMap<String, String>)> {
+fn features(
+    convention: Convention,
+    episode: &Episode,
+) -> Result<(BTreeMap<String, Feature>, BTreeMap<String, String>)> {
     let (mut features, mut cameras) = (BTreeMap::new(), BTreeMap::new());
-    for path in episode.group.paths()?.into_iter().filter(|path| !maker.ignores(path)) {
+    for path in episode.group.paths()?.into_iter().filter(|path| !convention.ignores(path)) {
         let Some(array) = episode.group.array(&path)? else { continue };
-        if let Some(form) = Form::of(&path, &array) {
+        if let Some(form) = ImageEncoding::of(&path, &array) {
             let name = format!("observation.images.{}", short_name(&path));
             features.insert(name.clone(), Feature::new("image", &form.shape(), &[]));
             cameras.insert(name, path);
         } else if matches!(array.element, Element::Number(_)) && !array.shape.is_empty() {
-            let names = maker.names(&path, array.width());
+            let names = convention.names(&path, array.width());
             features.insert(path, Feature::new("float64", array.row_shape(), &names));
         } else {
             features.insert(path, Feature::new(if array.element.is_text() { "string" } else { "other" }, &[], &[]));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use lockstep_store::{Result, invalid};
 
-use super::array::{Array, Data, Element, Kind};
+use crate::import::recording::array::{Array, Data, Element, Kind};
 
 /// In the block's own frame, in the simulator's order.
 const CORNERS: [[f64; 2]; 8] =

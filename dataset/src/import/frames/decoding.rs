@@ -11,9 +11,8 @@ use lockstep_store::{Error, Result};
 
 use super::{Frames, unless_ffmpegs_fault};
 use crate::import::clips::check_count;
-use crate::import::recording::Entry;
+use crate::import::recording::{Entry, Usable};
 use crate::import::source::Source;
-use crate::import::survey::Usable;
 use crate::import::video::{DecodeOptions, Kept, VideoFile, ffmpeg};
 use crate::views::{VIEW_HEIGHT, VIEW_WIDTH};
 use crate::workers::workers;

@@ -4,7 +4,7 @@ use image::{DynamicImage, RgbImage};
 use lockstep_store::Result;
 
 use super::Frames;
-use crate::images::stored::to_store;
+use crate::image_columns::to_store;
 use crate::import::video::{DecodeOptions, JPEG_HEIGHT, JPEG_WIDTH, Kept};
 use crate::{pixels, views};
 

@@ -4,8 +4,8 @@ use lockstep_store::{Result, require};
 use serde::Serialize;
 
 use super::info::Info;
-use super::picks;
-use super::picks::Pick;
+use super::pick::Pick;
+use super::pick_lists;
 use crate::import::ambiguities::Ambiguities;
 use crate::import::options::ImportOptions;
 use crate::names::canonical;
@@ -14,6 +14,7 @@ use crate::robot::{Robot, Touch};
 /// State and action in FACT's layout.
 const EEF62: [&str; 2] = ["observation.state_eef62", "action.eef62_absolute"];
 pub const ENVIRONMENT: &str = "observation.environment_state";
+pub const TIMESTAMP: &str = "timestamp";
 const TOUCH_COLUMN: &str = "observation.tactile_force";
 /// A force and a torque, in three directions each.
 const WRENCH: usize = 6;
@@ -124,7 +125,7 @@ impl Role {
         let suits = |name: &&str| *name != ENVIRONMENT && (self.suits)(&name.to_lowercase());
         let likely: Vec<&str> = known.iter().copied().filter(suits).collect();
         if let Some(items) = wanted {
-            return picks::parse(info, flag, items, standard, &likely);
+            return pick_lists::parse(info, flag, items, standard, &likely);
         }
         if !usual.is_empty() {
             return Ok(usual.to_vec());

@@ -1,19 +1,17 @@
 //! `meta/info.json`: the features, and the templates of the other files' paths. Arrays are described in the same way.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 
 use lockstep_store::{Result, Store, require};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::files::{read_text, unreadable_json};
-use super::picks::Pick;
+use super::pick::Pick;
+use crate::import::options::RATES;
 use crate::names::tidy;
 
 pub const INFO: &str = "meta/info.json";
-/// The rows a second that a recording may have.
-pub const RATES: RangeInclusive<f64> = 1.0..=1000.0;
 const BOOKKEEPING: [&str; 5] = ["timestamp", "frame_index", "episode_index", "index", "task_index"];
 const CHUNK_EPISODES: u64 = 1000;
 /// The standard templates before version 3, and since.

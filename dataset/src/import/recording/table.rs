@@ -6,10 +6,10 @@ use arrow_array::RecordBatch;
 use lockstep_store::{Result, invalid, require};
 use sha2::{Digest, Sha256};
 
-use super::columns::{Columns, TaskSource};
+use super::columns::{Columns, TIMESTAMP, TaskSource};
 use super::episodes::Entry;
 use super::parquet_table::{MAX_WIDTH, numbers, scalars, texts_at};
-use super::picks::Pick;
+use super::pick::Pick;
 use super::resampling::{Clock, Quantity, Resampling, Timing, check_duration};
 use super::tables::{Rows, TableSource};
 use super::tasks::Tasks;
@@ -17,7 +17,6 @@ use crate::episode::{Motion, Series};
 use crate::import::activity::active_frames;
 use crate::names::canonical;
 
-pub const TIMESTAMP: &str = "timestamp";
 const FRAME: &str = "frame_index";
 const TASK: &str = "task_index";
 /// Differences and squares of values up to this are still finite in f32.
@@ -52,6 +51,17 @@ pub struct Joined {
     pub series: Series<f32>,
     /// The width of each feature as a whole.
     pub widths: Vec<usize>,
+}
+
+/// What is kept of a table until its episode is converted.
+pub struct Usable<'a> {
+    pub entry: &'a Entry,
+    pub tasks: Vec<String>,
+    pub steps: usize,
+    pub warnings: Vec<String>,
+    pub row_count: RowCount,
+    /// Each needed camera's place, and its video.
+    pub videos: Vec<(usize, String)>,
 }
 
 impl Table {

@@ -7,12 +7,12 @@ use std::sync::{Arc, OnceLock};
 use arrow_array::RecordBatch;
 use lockstep_store::{Error, Result, invalid, require};
 
+use super::array_episode::Episode;
 use super::cache::Cache;
 use super::episodes::Entry;
 use super::files::{Files, missing};
 use super::info::Info;
 use super::parquet_table::{ParquetTable, scalars};
-use crate::import::arrays;
 
 const EPISODE: &str = "episode_index";
 const FILES_KEPT: usize = 4;
@@ -38,7 +38,7 @@ pub struct Rows {
 /// What holds an episode's rows.
 pub enum TableSource {
     Parquet(Arc<TableFile>),
-    Arrays(Box<arrays::Episode>),
+    Arrays(Box<Episode>),
 }
 
 impl TableSource {

@@ -26,7 +26,7 @@ pub struct Rates {
 
 impl fmt::Display for Rates {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let average = if self.averaged { " (moving average)" } else { "" };
+        let average = if self.averaged { " (EMA)" } else { "" };
         writeln!(f, "step {}{average}, on {} unseen scenes", self.step, self.scenes)?;
         writeln!(f, "{:<14}{:>9}{:>17}{:>9}{:>13}", "", "success", "95 % interval", "dropped", "out of time")?;
         let rows = [

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Tensor};
 
 use crate::driver::Gpu;
 use crate::driver::launch::{Argument, Launch, Module, buffer, integers, null, pack};
-use crate::kernels::dropout::{DropoutMask, Odds};
+use crate::kernels::dropout::{DropoutMask, DropoutParams};
 use crate::tensors::rows;
 
 /// Warps in a block.
@@ -13,7 +13,7 @@ const WARPS: usize = 4;
 /// The kernels' `Mask`, for a matrix of this many rows.
 fn described(mask: Option<&DropoutMask>, rows: usize) -> Argument {
     let Some(mask) = mask else { return Argument::Fields(vec![null(), integers([0; 4])]) };
-    let Odds { threshold, scale } = mask.odds();
+    let DropoutParams { threshold, scale } = mask.params();
     let words = vec![mask.site, (rows / mask.keys.dims()[0]) as u32, threshold, scale.to_bits()];
     Argument::Fields(vec![buffer(&mask.keys), Argument::Words(words)])
 }

@@ -9,7 +9,7 @@ use super::functions::{add_to, gelu, gelu_backward, moments, sum};
 use super::matrix::Matrix;
 use super::threads::spread;
 use super::values::Values;
-use crate::kernels::dropout::{DropoutMask, Odds};
+use crate::kernels::dropout::{DropoutMask, DropoutParams};
 use crate::kernels::{Modulation, Rows, Runs};
 
 /// What a value costs, in multiply-adds of a matmul.
@@ -67,8 +67,8 @@ impl Rows for Host {
         let mut y = Values::unset(x.dims());
         let x = Values::of(x);
         let seeds = mask.row_seeds(rows);
-        let odds = mask.odds();
-        each_tile(&mut y, Runs::uniform(rows), 0, |rows, y, _| dropout(y, x.rows(rows.clone()), &seeds[rows], odds));
+        let params = mask.params();
+        each_tile(&mut y, Runs::uniform(rows), 0, |rows, y, _| dropout(y, x.rows(rows.clone()), &seeds[rows], params));
         y.into_tensor()
     }
 
@@ -177,11 +177,11 @@ vectorised! {
         }
     }
 
-    fn dropout(y: &mut [f32], x: &[f32], seeds: &[u32], odds: Odds) {
+    fn dropout(y: &mut [f32], x: &[f32], seeds: &[u32], params: DropoutParams) {
         let width = x.len() / seeds.len();
         for ((y, x), &seed) in y.chunks_exact_mut(width).zip(x.chunks_exact(width)).zip(seeds) {
             for (column, (y, x)) in y.iter_mut().zip(x).enumerate() {
-                *y = x * odds.factor(seed, column as u32);
+                *y = x * params.factor(seed, column as u32);
             }
         }
     }

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::constants::cached;
-use crate::kernels::dropout::{BITS, DropoutMask, LAST_SHIFT, Odds, ROUNDS};
+use crate::kernels::dropout::{BITS, DropoutMask, DropoutParams, LAST_SHIFT, ROUNDS};
 use crate::tensors::{cast, to_f32};
 
 type Words = Tensor<3, Int>;
@@ -22,7 +22,7 @@ pub fn factors(mask: &DropoutMask, [rows, columns]: [usize; 2]) -> Tensor<2> {
     let seeds = mix(mix(words(mask.keys.clone().reshape([samples, 1, 1]))).add_scalar(mask.site));
     let seeds = mix(seeds + places(rows / samples, [1, rows / samples, 1]));
     let draws = mix(seeds + places(columns, [1, 1, columns])).bitwise_right_shift_scalar(32 - BITS);
-    let Odds { threshold, scale } = mask.odds();
+    let DropoutParams { threshold, scale } = mask.params();
     (draws.greater_equal_elem(threshold).float() * scale).reshape([rows, columns])
 }
 

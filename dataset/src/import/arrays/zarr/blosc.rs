@@ -5,7 +5,7 @@ use std::io::Read;
 
 use flate2::read::ZlibDecoder;
 
-use super::codecs::{Fault, part, word};
+use super::fields::{Fault, part, word};
 
 const HEADER_BYTES: usize = 16;
 const BYTE_SHUFFLE: u8 = 0x01;

@@ -8,11 +8,12 @@ use bytes::Bytes;
 use lockstep_store::{Error, Result, invalid};
 use serde_json::Value;
 
-use super::codecs::{self, Fault, part, word};
+use super::codecs;
+use super::fields::{Fault, part, word};
 use super::metadata::{DOCUMENTS, Metadata, Sharding, Storage};
 use super::objects::Objects;
-use crate::import::arrays::array::{Array, Data, Element, MAX_BYTES, count, unsupported};
 use crate::import::recording::Cache;
+use crate::import::recording::array::{Array, Data, Element, MAX_BYTES, count, unsupported};
 use crate::workers::workers;
 
 const CURE: &str = "store it again from Python, with Blosc's lz4 or zstd";

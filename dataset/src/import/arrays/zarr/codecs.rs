@@ -6,9 +6,7 @@ use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use serde_json::Value;
 
 use super::blosc;
-
-/// What is wrong with some bytes.
-pub type Fault = Box<dyn std::error::Error>;
+use super::fields::{Fault, word};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Codec {
@@ -70,14 +68,4 @@ pub fn decode(codecs: &[Codec], bytes: &[u8], most: usize) -> Result<Vec<u8>, Fa
         Some((last, earlier)) => decode(earlier, &last.decode(bytes, most)?, most),
         None => Ok(bytes.to_vec()),
     }
-}
-
-/// `length` bytes from `start` on.
-pub fn part(bytes: &[u8], start: usize, length: usize) -> Result<&[u8], Fault> {
-    Ok(bytes.get(start..start + length).ok_or("it ends early")?)
-}
-
-/// The little-endian number of four bytes at `start`.
-pub fn word(bytes: &[u8], start: usize) -> Result<usize, Fault> {
-    Ok(u32::from_le_bytes(part(bytes, start, 4)?.try_into()?) as usize)
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::codecs::Codec;
-use crate::import::arrays::array::{Element, Kind, MAX_BYTES, count};
+use crate::import::recording::array::{Element, Kind, MAX_BYTES, count};
 
 pub const DOCUMENTS: [&str; 2] = [".zarray", "zarr.json"];
 /// Each chunk of a shard takes 16 bytes of its index.

@@ -4,6 +4,7 @@
 mod blosc;
 mod chunks;
 mod codecs;
+mod fields;
 mod metadata;
 mod objects;
 
@@ -14,11 +15,11 @@ use std::sync::Arc;
 
 use lockstep_store::{Object, Result, Store, invalid, require};
 
-use super::array::Array;
-use super::episode::{Attributes, Episode, Group};
-use super::layouts::Maker;
+use super::layouts::Convention;
 use super::{Container, pusht};
 use crate::import::recording::ENVIRONMENT;
+use crate::import::recording::array::Array;
+use crate::import::recording::array_episode::{Attributes, Episode, Group};
 use crate::writer::MAX_EPISODES;
 use metadata::DOCUMENTS;
 
@@ -28,7 +29,7 @@ const MAX_DEPTH: usize = 4;
 
 pub struct ReplayBuffer {
     objects: Arc<Objects>,
-    maker: Maker,
+    convention: Convention,
     data: Arc<ZarrGroup>,
     /// The first row of each episode, and then the end of the last.
     starts: Vec<usize>,
@@ -77,15 +78,15 @@ impl ReplayBuffer {
             }
         }
         let corners = pusht::corners(&arrays);
-        let maker = if corners.is_some() { Maker::PushT } else { Maker::DiffusionPolicy };
+        let convention = if corners.is_some() { Convention::PushT } else { Convention::DiffusionPolicy };
         arrays.extend(corners.map(|corners| (ENVIRONMENT.into(), Arc::new(corners))));
-        Ok(ReplayBuffer { objects, maker, data: Arc::new(ZarrGroup(arrays)), starts })
+        Ok(ReplayBuffer { objects, convention, data: Arc::new(ZarrGroup(arrays)), starts })
     }
 }
 
 impl Container for ReplayBuffer {
-    fn maker(&self) -> Maker {
-        self.maker
+    fn convention(&self) -> Convention {
+        self.convention
     }
 
     fn ids(&self) -> Vec<u64> {

@@ -12,8 +12,8 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::ENDS;
 use super::metadata::DOCUMENTS;
-use crate::import::arrays::array::{MAX_BYTES, unsupported};
 use crate::import::arrays::ranged::{Cursor, Ranged};
+use crate::import::recording::array::{MAX_BYTES, unsupported};
 use crate::import::recording::refuse_lfs_pointer;
 
 pub enum Objects {

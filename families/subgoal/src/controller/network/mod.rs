@@ -71,7 +71,7 @@ pub struct ControllerConfig {
     pub flow_steps: usize,
     /// What the network gives for noisy actions.
     #[serde(default)]
-    pub predicts: Predicts,
+    pub predicts: PredictionType,
     /// The octaves of the point's Fourier features. With 0 the point token is made from the coordinates themselves.
     #[serde(default = "all_octaves")]
     #[validate(range(max = OCTAVES))]
@@ -92,7 +92,7 @@ pub struct ControllerConfig {
 /// What a controller's network gives for noisy actions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Predicts {
+pub enum PredictionType {
     /// The actions less the noise, as in GR00T.
     #[default]
     Velocity,
@@ -129,7 +129,7 @@ impl Default for ControllerConfig {
             dropout: 0.2,
             jitter: 2.0,
             flow_steps: 4,
-            predicts: Predicts::Velocity,
+            predicts: PredictionType::Velocity,
             octaves: OCTAVES,
             shortcut: false,
             temperature: 1.0,
@@ -198,8 +198,8 @@ impl Controller {
         let state = [("state.0", COLUMNS, hidden), ("state.1", hidden, dim)].map(|one| layer(&mut scope, one));
         // Clean actions follow from the row far more than from its noise, so the row begins loud and the noise silent.
         let (noisy, spread) = match config.predicts {
-            Predicts::Velocity => (Linear::new(scope.child("action.0"), COLUMNS, dim), 0.02),
-            Predicts::Actions => (Linear::zeroed(scope.child("action.0"), COLUMNS, dim), 1.0),
+            PredictionType::Velocity => (Linear::new(scope.child("action.0"), COLUMNS, dim), 0.02),
+            PredictionType::Actions => (Linear::zeroed(scope.child("action.0"), COLUMNS, dim), 1.0),
         };
         let action = [noisy, layer(&mut scope, ("action.1", 2 * dim, dim)), layer(&mut scope, ("action.2", dim, dim))];
         let positions = scope.parameter("positions", [HORIZON, dim], Init::Normal(spread));
@@ -235,8 +235,8 @@ impl Controller {
         let context = self.conditioning.forward(w, seen);
         let predicted = self.predict(w, &context, noise + velocity.clone() * time.clone(), time, kept);
         let wanted = match self.config.predicts {
-            Predicts::Velocity => velocity,
-            Predicts::Actions => actions,
+            PredictionType::Velocity => velocity,
+            PredictionType::Actions => actions,
         };
         let mut errors = (predicted - wanted).square();
         let delta = self.config.huber_delta;
@@ -254,8 +254,8 @@ impl Controller {
             let time = Tensor::full([flow.dims()[0], 1], step as f32 / steps as f32, &w.device());
             let predicted = self.predict(w, &context, flow.clone(), time, None);
             match self.config.predicts {
-                Predicts::Velocity => predicted / steps as f32 + flow,
-                Predicts::Actions => (predicted - flow.clone()) / (steps - step) as f32 + flow,
+                PredictionType::Velocity => predicted / steps as f32 + flow,
+                PredictionType::Actions => (predicted - flow.clone()) / (steps - step) as f32 + flow,
             }
         })
     }
@@ -265,7 +265,7 @@ impl Controller {
         self.conditioning.forward(w, seen).memory
     }
 
-    /// What [`Predicts`] names, for the noisy actions `[B, 16 · 8]` at the times `[B, 1]`.
+    /// What [`PredictionType`] names, for the noisy actions `[B, 16 · 8]` at the times `[B, 1]`.
     fn predict(
         &self,
         w: &Weights,

@@ -53,7 +53,7 @@ fn only_the_shortcut_lets_a_new_head_heed_the_points_coordinates() {
 
 #[test]
 fn one_step_from_noise_reaches_the_actions_whose_loss_is_zero() {
-    for predicts in [Predicts::Velocity, Predicts::Actions] {
+    for predicts in [PredictionType::Velocity, PredictionType::Actions] {
         let config = ControllerConfig { predicts, flow_steps: 1, temperature: 0.5, huber_delta: 0.1, ..small() };
         let controller = Controller::new(config);
         let w = weights(controller.parameters(), 0.1);

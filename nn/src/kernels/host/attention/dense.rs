@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 use super::softmax::{drop_keys, softmax};
 use super::tiles::Tiles;
 use crate::kernels::attention::{DenseInputs, MASKED, Mask, rotary_tables};
-use crate::kernels::dropout::Odds;
+use crate::kernels::dropout::DropoutParams;
 use crate::kernels::host::matrix::{Line, Matrix, PANEL};
 use crate::kernels::host::threads::spread;
 use crate::kernels::host::values::Values;
@@ -29,7 +29,7 @@ struct Problem {
     shapes: [Shape; 3],
     mask: HostMask,
     /// With a seed for each head of each query.
-    dropout: Option<(Odds, Vec<u32>)>,
+    dropout: Option<(DropoutParams, Vec<u32>)>,
 }
 
 /// A [`Mask`]'s values.
@@ -86,8 +86,8 @@ impl Shape {
         Values::unset([self.sequences * self.length, self.heads * self.width])
     }
 
-    /// Where a task's stretch of each of its rows is in the matrix.
-    fn stretches(self, task: usize) -> impl Iterator<Item = Range<usize>> {
+    /// Where a task's segment of each of its rows is in the matrix.
+    fn segments(self, task: usize) -> impl Iterator<Item = Range<usize>> {
         let (sequence, head) = (task / self.heads, task % self.heads);
         let (first, step) = if self.is_time_major { (sequence, self.sequences) } else { (sequence * self.length, 1) };
         let starts = (0..self.length).map(move |at| ((first + at * step) * self.heads + head) * self.width);
@@ -97,7 +97,7 @@ impl Shape {
     fn gather(self, matrix: &Values, task: usize) -> Vec<f32> {
         let all = matrix.all();
         let mut own = Vec::with_capacity(self.task_size());
-        self.stretches(task).for_each(|stretch| own.extend_from_slice(&all[stretch]));
+        self.segments(task).for_each(|segment| own.extend_from_slice(&all[segment]));
         own
     }
 
@@ -105,7 +105,7 @@ impl Shape {
         let mut matrix = self.staging();
         let all = matrix.all_mut();
         for (task, own) in staged.all().chunks_exact(self.task_size()).enumerate() {
-            self.stretches(task).zip(own.chunks_exact(self.width)).for_each(|(to, from)| all[to].copy_from_slice(from));
+            self.segments(task).zip(own.chunks_exact(self.width)).for_each(|(to, from)| all[to].copy_from_slice(from));
         }
         // This gives its memory back to the pool.
         staged.into_tensor::<2>();
@@ -132,7 +132,7 @@ impl Problem {
             }
             Mask::Causal => HostMask::Causal { rotary: rotary_tables(0..shapes[1].length, shapes[1].width) },
         };
-        let dropout = dropout.as_ref().map(|mask| (mask.odds(), mask.row_seeds(qkv[0].dims()[0] * heads)));
+        let dropout = dropout.as_ref().map(|mask| (mask.params(), mask.row_seeds(qkv[0].dims()[0] * heads)));
         Problem { qkv: qkv.clone().map(Values::of), shapes, mask, dropout }
     }
 
@@ -211,10 +211,10 @@ impl Problem {
     }
 
     fn dropout(&self, lines: &mut [Line], task: usize, queries: &Range<usize>) {
-        let Some((odds, seeds)) = &self.dropout else { return };
+        let Some((params, seeds)) = &self.dropout else { return };
         let Shape { heads, length, .. } = self.shapes[0];
         let seed = |query: usize| seeds[(task / heads * length + query) * heads + task % heads];
-        drop_keys(lines, &std::array::from_fn(|at| seed((queries.start + at).min(length - 1))), *odds);
+        drop_keys(lines, &std::array::from_fn(|at| seed((queries.start + at).min(length - 1))), *params);
     }
 
     /// Writes one task's gradients, and returns that of its sharpness.

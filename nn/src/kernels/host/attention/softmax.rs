@@ -1,7 +1,7 @@
 //! What attention does between its matmuls.
 
 use crate::kernels::NORM_EPS;
-use crate::kernels::dropout::Odds;
+use crate::kernels::dropout::DropoutParams;
 use crate::kernels::host::functions::{exp, moments, sum};
 use crate::kernels::host::matrix::{Line, PANEL};
 use crate::kernels::host::prefetch::CACHE_LINE;
@@ -44,9 +44,9 @@ vectorised! {
     }
 
     /// Dropout of weights that have a line for each key, and a column for each of the `seeds`.
-    pub fn drop_keys(lines: &mut [Line], seeds: &[u32; PANEL], odds: Odds) {
+    pub fn drop_keys(lines: &mut [Line], seeds: &[u32; PANEL], params: DropoutParams) {
         for (key, line) in lines.iter_mut().enumerate() {
-            (0..PANEL).for_each(|column| line[column] *= odds.factor(seeds[column], key as u32));
+            (0..PANEL).for_each(|column| line[column] *= params.factor(seeds[column], key as u32));
         }
     }
 

@@ -108,7 +108,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-/// An output, cut into the stretches that single heads write. One that has been handed out is empty.
+/// An output, cut into the segments that single heads write. One that has been handed out is empty.
 struct Parts<'a>(Vec<&'a mut [f32]>);
 
 impl<'a> Parts<'a> {
@@ -136,10 +136,10 @@ impl<'a> Head<'a> {
         Self { inputs, own: inputs.own.matrix(), memory: inputs.memory.as_ref().map(|rows| rows.matrix()), rows, index }
     }
 
-    /// This head's stretches of number `part` of the `of` parts that each own row has.
+    /// This head's segments of number `part` of the `of` parts that each own row has.
     fn take_own<'b>(&self, parts: &mut Parts<'b>, of: usize, part: usize) -> Places<'b> {
-        let mut stretch = |row| take(&mut parts.0[(row * of + part) * self.inputs.heads + self.index]);
-        (0..self.rows.len()).map(|place| self.own_row(place).map(&mut stretch).unwrap_or_default()).collect()
+        let mut segment = |row| take(&mut parts.0[(row * of + part) * self.inputs.heads + self.index]);
+        (0..self.rows.len()).map(|place| self.own_row(place).map(&mut segment).unwrap_or_default()).collect()
     }
 
     fn take_memory<'b>(&self, parts: &mut Parts<'b>, part: usize, places: &mut Places<'b>) {
@@ -155,7 +155,7 @@ impl<'a> Head<'a> {
                 for (group, queries) in self.tiles() {
                     let mask = |scores: &mut [Line]| {
                         self.hide_padding(scores, group);
-                        output[queries.clone()].iter().for_each(|stretch| fetch(stretch));
+                        output[queries.clone()].iter().for_each(|segment| fetch(segment));
                     };
                     let (largest, sums) = tiles.forward(&queries, &group.keys, out, mask, |_| {});
                     for (column, (place, out)) in queries.zip(out.chunks_exact(self.inputs.width)).enumerate() {
@@ -179,12 +179,12 @@ impl<'a> Head<'a> {
                     let (mut logs, mut along) = ([0.0; PANEL], [0.0; PANEL]);
                     for (column, row) in queries.clone().filter_map(|place| self.own_row(place)).enumerate() {
                         for all in [gradient, output] {
-                            fetch(self.stretch(all, (row + LEAD).min(all.rows - 1), 0));
+                            fetch(self.segment(all, (row + LEAD).min(all.rows - 1), 0));
                         }
-                        let gradient = self.stretch(gradient, row, 0);
+                        let gradient = self.segment(gradient, row, 0);
                         dy[column * width..][..width].copy_from_slice(gradient);
                         logs[column] = log_sum_exp.line(row)[self.index];
-                        along[column] = sum(gradient, self.stretch(output, row, 0), |a, b| a * b);
+                        along[column] = sum(gradient, self.segment(output, row, 0), |a, b| a * b);
                     }
                     tiles.backward(&queries, &group.keys, dy, [dq, dk, dv], |scores, dweights| {
                         self.hide_padding(scores, group);
@@ -194,7 +194,7 @@ impl<'a> Head<'a> {
             });
 
             for place in 0..self.rows.len() {
-                parts.iter().filter_map(|places| places.get(place + LEAD)).for_each(|stretch| fetch(stretch));
+                parts.iter().filter_map(|places| places.get(place + LEAD)).for_each(|segment| fetch(segment));
                 let [q_out, k_out, v_out] = parts.each_mut().map(|places| take(&mut places[place]));
                 let [dq, dk, dv] = [&*dq, dk, dv].map(|all| &all[place * width..][..width]);
                 if !q_out.is_empty() {
@@ -211,14 +211,14 @@ impl<'a> Head<'a> {
         let width = self.inputs.width;
         let [q, k, v] = rooms.map(|room| self.sized(room));
         for place in 0..self.rows.len() {
-            let stretch = place * width..(place + 1) * width;
+            let segment = place * width..(place + 1) * width;
             let later = (place + LEAD).min(self.rows.len() - 1);
             (usize::from(self.own_row(later).is_none())..3).for_each(|part| fetch(self.token(later, part)));
             if self.own_row(place).is_some() {
-                normalise(&mut q[stretch.clone()], self.token(place, 0), Some(&self.inputs.gain));
+                normalise(&mut q[segment.clone()], self.token(place, 0), Some(&self.inputs.gain));
             }
-            normalise(&mut k[stretch.clone()], self.token(place, 1), None);
-            scaled(&mut v[stretch], self.token(place, 2), 1.0);
+            normalise(&mut k[segment.clone()], self.token(place, 1), None);
+            scaled(&mut v[segment], self.token(place, 2), 1.0);
         }
         [q, k, v].map(|values| Matrix::new(values, self.rows.len(), width, width))
     }
@@ -246,13 +246,13 @@ impl<'a> Head<'a> {
     #[inline]
     fn token(&self, place: usize, part: usize) -> &'a [f32] {
         match (self.own_row(place), self.memory) {
-            (None, Some(memory)) => self.stretch(memory, self.rows[place] as usize, part - 1),
-            (row, _) => self.stretch(self.own, row.unwrap_or_default(), part),
+            (None, Some(memory)) => self.segment(memory, self.rows[place] as usize, part - 1),
+            (row, _) => self.segment(self.own, row.unwrap_or_default(), part),
         }
     }
 
     #[inline]
-    fn stretch<'b>(&self, matrix: Matrix<'b>, row: usize, part: usize) -> &'b [f32] {
+    fn segment<'b>(&self, matrix: Matrix<'b>, row: usize, part: usize) -> &'b [f32] {
         &matrix.line(row)[(part * self.inputs.heads + self.index) * self.inputs.width..][..self.inputs.width]
     }
 
@@ -264,7 +264,7 @@ impl<'a> Head<'a> {
     }
 }
 
-/// The CPU does not foresee reads of one head's stretches, which lie a row apart.
-fn fetch(stretch: &[f32]) {
-    stretch.chunks(CACHE_LINE).for_each(|line| needed_later(line.as_ptr()));
+/// The CPU does not foresee reads of one head's segments, which lie a row apart.
+fn fetch(segment: &[f32]) {
+    segment.chunks(CACHE_LINE).for_each(|line| needed_later(line.as_ptr()));
 }

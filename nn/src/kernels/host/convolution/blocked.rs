@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 
-use super::channels::{Finish, finish};
+use super::channels::{HostEpilogue, finish};
 use super::parts::sum_in_parts;
 use super::windows::{each_image, runs};
 use crate::kernels::convolution::Geometry;
@@ -22,7 +22,7 @@ thread_local! {
     static COLUMNS: RefCell<Vec<f32>> = RefCell::default();
 }
 
-pub fn convolve(y: &mut [f32], x: &[f32], weight: Matrix, geometry: &Geometry, ending: Finish) {
+pub fn convolve(y: &mut [f32], x: &[f32], weight: Matrix, geometry: &Geometry, ending: HostEpilogue) {
     let ([places, depth], outputs) = (geometry.unfolded(), weight.rows);
     let mut right = vec![0.0; depth * outputs];
     pairs(geometry, outputs)
@@ -31,7 +31,7 @@ pub fn convolve(y: &mut [f32], x: &[f32], weight: Matrix, geometry: &Geometry, e
     spread(y.chunks_mut(BLOCK * outputs).enumerate(), places * depth * outputs, |(block, y)| {
         with_columns(y.len() / outputs * depth, |columns| {
             unfold(columns, block * BLOCK, x, geometry);
-            product(y, in_rows(columns, depth), right);
+            matmul_into(y, in_rows(columns, depth), right);
         });
         finish(y, block * BLOCK, ending);
     });
@@ -45,7 +45,7 @@ pub fn input_gradient(dx: &mut [f32], dy: Matrix, weight: Matrix, geometry: &Geo
     each_image(dx, geometry, outputs, |places, image| {
         for block in pieces(places.clone(), BLOCK) {
             with_columns(block.len() * depth, |columns| {
-                product(columns, dy.block(block.clone(), 0..outputs), in_rows(&right, depth));
+                matmul_into(columns, dy.block(block.clone(), 0..outputs), in_rows(&right, depth));
                 fold(image, block.start - places.start, columns, geometry);
             });
         }
@@ -62,7 +62,7 @@ pub fn weight_gradient(dweight: &mut [f32], x: &[f32], dy: Matrix, geometry: &Ge
             for block in pieces(places, BLOCK) {
                 with_columns(block.len() * depth, |columns| {
                     unfold(columns, block.start, x, geometry);
-                    product(&mut term, dy.block(block, 0..outputs).transpose(), in_rows(columns, depth));
+                    matmul_into(&mut term, dy.block(block, 0..outputs).transpose(), in_rows(columns, depth));
                 });
                 add_to(sum, &term);
             }
@@ -83,7 +83,7 @@ fn in_rows(values: &[f32], width: usize) -> Matrix<'_> {
     Matrix::new(values, values.len() / width, width, width)
 }
 
-fn product(output: &mut [f32], a: Matrix, b: Matrix) {
+fn matmul_into(output: &mut [f32], a: Matrix, b: Matrix) {
     matmul(output, a, b, None, |_| {}, Bands::InTurn);
 }
 

@@ -4,14 +4,14 @@ use crate::kernels::host::functions::exp;
 
 /// An epilogue in host memory.
 #[derive(Clone, Copy)]
-pub struct Finish<'a> {
+pub struct HostEpilogue<'a> {
     pub scale: &'a [f32],
     pub shift: &'a [f32],
     pub residual: Option<&'a [f32]>,
     pub relu: bool,
 }
 
-impl Finish<'_> {
+impl HostEpilogue<'_> {
     /// Results below this become it. Unlike `max`, the comparison lets a NaN through.
     pub fn floor(&self) -> f32 {
         if self.relu { 0.0 } else { f32::NEG_INFINITY }
@@ -20,7 +20,7 @@ impl Finish<'_> {
 
 vectorised! {
     /// `y` begins at the row `first`.
-    pub fn finish<'a>(y: &mut [f32], first: usize, finish: Finish<'a>) {
+    pub fn finish<'a>(y: &mut [f32], first: usize, finish: HostEpilogue<'a>) {
         let (width, floor) = (finish.scale.len(), finish.floor());
         let bounded = |y: f32| if y < floor { floor } else { y };
         for (row, y) in y.chunks_exact_mut(width).enumerate() {

@@ -2,7 +2,7 @@
 
 use std::iter::repeat_n;
 
-use super::channels::{Finish, finish};
+use super::channels::{HostEpilogue, finish};
 use crate::kernels::convolution::CHANNEL_NORM_EPS;
 
 /// This many pixels are summed in f32, and those sums in f64.
@@ -10,7 +10,7 @@ const RUN: usize = 64;
 
 vectorised! {
     /// `first` is the sample's first row in the batch.
-    pub fn forward<'a>(y: &mut [f32], moments: &mut [[f32; 2]], x: &[f32], first: usize, ending: Finish<'a>) {
+    pub fn forward<'a>(y: &mut [f32], moments: &mut [[f32; 2]], x: &[f32], first: usize, ending: HostEpilogue<'a>) {
         let channels = ending.scale.len();
         let (size, count) = (channels / moments.len(), x.len() / moments.len());
         let mean = group_means(&column_sums(x, x, ending.scale, |x, _, _| x), size, count);

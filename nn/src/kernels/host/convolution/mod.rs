@@ -19,10 +19,12 @@ use burn::tensor::{Device, Tensor};
 use super::Host;
 use super::threads::spread;
 use super::values::Values;
-use crate::kernels::convolution::{Convolution, Epilogue, Geometry, is_pointwise};
-use crate::kernels::{Gemm, unfolded};
+use crate::kernels::Gemm;
+use crate::kernels::convolution::{
+    Convolution, Epilogue, Geometry, im2col_convolve, im2col_input_gradient, im2col_weight_gradient, is_pointwise,
+};
 use crate::tensors::flat;
-use channels::Finish;
+use channels::HostEpilogue;
 use winograd::Winograd;
 
 /// What a value of an element-wise pass costs, in multiply-adds of a matmul.
@@ -162,7 +164,7 @@ impl Convolution for Host {
         let convolve = match Method::of(geometry, outputs) {
             Method::Winograd(winograd) => winograd.convolve,
             Method::Blocked => blocked::convolve,
-            Method::Unfolded => return unfolded::convolve(self, gemm, x, weight, geometry, epilogue),
+            Method::Unfolded => return im2col_convolve(self, gemm, x, weight, geometry, epilogue),
         };
         let (mut y, x, weight) = (Values::unset([geometry.unfolded()[0], outputs]), Values::of(x), Values::of(weight));
         with_finish(epilogue, outputs, |finish| convolve(y.all_mut(), x.all(), weight.matrix(), geometry, finish));
@@ -179,7 +181,7 @@ impl Convolution for Host {
         let input_gradient = match Method::of(geometry, weight.dims()[0]) {
             Method::Winograd(winograd) => winograd.input_gradient,
             Method::Blocked => blocked::input_gradient,
-            Method::Unfolded => return unfolded::input_gradient(self, gemm, gradient, weight, geometry),
+            Method::Unfolded => return im2col_input_gradient(self, gemm, gradient, weight, geometry),
         };
         let mut dx = Values::unset(geometry.input);
         input_gradient(dx.all_mut(), Values::of(gradient).matrix(), Values::of(weight).matrix(), geometry);
@@ -198,7 +200,7 @@ impl Convolution for Host {
         let weight_gradient = match Method::of(geometry, outputs) {
             Method::Winograd(winograd) => winograd.weight_gradient,
             Method::Blocked => blocked::weight_gradient,
-            Method::Unfolded => return unfolded::weight_gradient(self, gemm, x, gradient, geometry, buffer),
+            Method::Unfolded => return im2col_weight_gradient(self, gemm, x, gradient, geometry, buffer),
         };
         let mut dweight = Values::unset([outputs, geometry.unfolded()[1]]);
         weight_gradient(dweight.all_mut(), Values::of(x).all(), Values::of(gradient).matrix(), geometry);
@@ -231,9 +233,9 @@ fn per_channel(values: &Option<Tensor<1>>, default: f32, channels: usize) -> Val
     Values::of(values.clone().unwrap_or_else(filled))
 }
 
-fn with_finish<T>(epilogue: &Epilogue, channels: usize, work: impl FnOnce(Finish) -> T) -> T {
+fn with_finish<T>(epilogue: &Epilogue, channels: usize, work: impl FnOnce(HostEpilogue) -> T) -> T {
     let (scale, shift) = (per_channel(&epilogue.scale, 1.0, channels), per_channel(&epilogue.shift, 0.0, channels));
     let residual = epilogue.residual.clone().map(Values::of);
     let residual = residual.as_ref().map(Values::all);
-    work(Finish { scale: scale.all(), shift: shift.all(), residual, relu: epilogue.relu })
+    work(HostEpilogue { scale: scale.all(), shift: shift.all(), residual, relu: epilogue.relu })
 }

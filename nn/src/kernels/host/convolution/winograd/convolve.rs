@@ -8,7 +8,7 @@ use super::tiling::{Planes, ROOMS, Tiling};
 use super::transforms::transform;
 use super::weights::split_flipped;
 use crate::kernels::convolution::Geometry;
-use crate::kernels::host::convolution::channels::Finish;
+use crate::kernels::host::convolution::channels::HostEpilogue;
 use crate::kernels::host::matrix::{Line, Lines, Matrix, PANEL, fill};
 use crate::kernels::host::prefetch::{CACHE_LINE, needed_later};
 use crate::kernels::host::threads::spread;
@@ -24,7 +24,7 @@ pub fn forward<const H: usize, const W: usize>(
     x: &[f32],
     weight: Matrix,
     geometry: &Geometry,
-    finish: Finish,
+    finish: HostEpilogue,
 ) {
     let channels = geometry.input[3];
     let x = Matrix::new(x, x.len() / channels, channels, channels);
@@ -33,7 +33,7 @@ pub fn forward<const H: usize, const W: usize>(
 
 pub fn input_gradient<const H: usize, const W: usize>(dx: &mut [f32], dy: Matrix, weight: Matrix, geometry: &Geometry) {
     let [ones, zeros] = [1.0, 0.0].map(|value| vec![value; geometry.input[3]]);
-    let finish = Finish { scale: &ones, shift: &zeros, residual: None, relu: false };
+    let finish = HostEpilogue { scale: &ones, shift: &zeros, residual: None, relu: false };
     Pass::<H, W> { tiling: Tiling::of(geometry), x: dy, weight, is_backward: true, finish }.run(dx);
 }
 
@@ -44,7 +44,7 @@ struct Pass<'a, const H: usize, const W: usize> {
     x: Matrix<'a>,
     weight: Matrix<'a>,
     is_backward: bool,
-    finish: Finish<'a>,
+    finish: HostEpilogue<'a>,
 }
 
 /// Some outputs of one block of tiles.
@@ -142,7 +142,7 @@ impl<const H: usize, const W: usize> Pass<'_, H, W> {
     /// Transforms `results` back into `outputs` of the task's pixels, through the epilogue.
     #[inline(always)]
     fn write<S: Simd>(self, simd: S, results: &Planes, outputs: Range<usize>, task: &mut Task) {
-        let Finish { scale, shift, residual, .. } = self.finish;
+        let HostEpilogue { scale, shift, residual, .. } = self.finish;
         let width = scale.len();
         let [scale, shift] = [scale, shift].map(|values| S::as_simd_f32s(&values[outputs.clone()]).0);
         let (floor, stride) = (simd.splat_f32s(self.finish.floor()), results.stride() / S::F32_LANES);

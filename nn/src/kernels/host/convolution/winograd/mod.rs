@@ -11,7 +11,7 @@ mod tiling;
 mod transforms;
 mod weights;
 
-use super::channels::Finish;
+use super::channels::HostEpilogue;
 use crate::kernels::convolution::Geometry;
 use crate::kernels::host::matrix::Matrix;
 use crate::kernels::host::threads::threads_for;
@@ -22,7 +22,7 @@ const LANES: usize = 16;
 
 /// The three passes for one size of kernel.
 pub struct Winograd {
-    pub convolve: fn(&mut [f32], &[f32], Matrix, &Geometry, Finish),
+    pub convolve: fn(&mut [f32], &[f32], Matrix, &Geometry, HostEpilogue),
     pub input_gradient: fn(&mut [f32], Matrix, Matrix, &Geometry),
     pub weight_gradient: fn(&mut [f32], &[f32], Matrix, &Geometry),
 }

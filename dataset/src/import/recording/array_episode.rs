@@ -10,7 +10,8 @@ use lockstep_store::{Result, invalid, require};
 use serde_json::Value;
 
 use super::array::{Array, Element};
-use crate::import::recording::{MAX_WIDTH, TIMESTAMP};
+use super::columns::TIMESTAMP;
+use super::parquet_table::MAX_WIDTH;
 
 /// By name. The fields of one that holds JSON are named `attribute.field`.
 pub type Attributes = BTreeMap<String, Value>;

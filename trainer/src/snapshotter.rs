@@ -11,10 +11,10 @@ use lockstep_run::checkpoint::{Entry, File, OptimizerState, Progress, sha256};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use super::{CacheAddress, Copied, Share, SnapshotId, thread_time};
 use crate::job::{Event, Job, RankInfo, Supervisor};
 use crate::process_group::Downloader;
 use crate::replica::{Piece, Replica};
+use crate::snapshot::{CacheAddress, Copied, Share, SnapshotId, thread_time};
 
 pub(crate) struct Snapshotter {
     supervisor: Arc<dyn Supervisor>,
