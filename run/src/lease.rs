@@ -62,7 +62,8 @@ impl Lease {
             Err(_) => true,
             // A successor may have added the last steps to it.
             Ok(stored) if is_followed => stored.process == self.attempt.process,
-            Ok(_) => stored == self.written,
+            // A write may have landed although it failed.
+            Ok(parsed) => stored == self.written || parsed == self.attempt,
         };
         match (is_ours, is_followed) {
             (false, _) => Err(gone(&self.store)),
@@ -73,17 +74,20 @@ impl Lease {
 
     pub(crate) fn renew(&mut self) -> Result<()> {
         self.attempt.heartbeat = attempt::now();
-        self.written = format::encode(&self.attempt);
-        Ok(self.store.put(&attempt::key(self.number), self.written.clone())?)
+        let written = format::encode(&self.attempt);
+        self.store.put(&attempt::key(self.number), written.clone())?;
+        self.written = written;
+        Ok(())
     }
 
     /// Ends this attempt and begins the next, with no moment between at which the run looks free.
     pub(crate) fn pass_on(&mut self, state: State, cause: String) -> Result<()> {
         let next = self.attempt.successor();
-        self.written = format::encode(&next);
-        if !self.store.create(&attempt::key(self.number + 1), self.written.clone())? {
+        let written = format::encode(&next);
+        if !self.store.create(&attempt::key(self.number + 1), written.clone())? {
             return Err(self.taken_over());
         }
+        self.written = written;
         self.number += 1;
         let heartbeat = next.heartbeat;
         let ended = Attempt { state, cause: Some(cause), heartbeat, ..std::mem::replace(&mut self.attempt, next) };
@@ -192,5 +196,26 @@ impl Claim {
             Some(_) => Err(Error::Failed("these ranks no longer hold the run".into())),
             None => Ok(store),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::program::Program;
+
+    #[test]
+    fn a_heartbeat_that_is_refused_does_not_make_the_run_seem_gone() {
+        let [run, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [store, unwritable] = [&run, &other].map(|folder| Store::open(&folder.path().to_string_lossy()).unwrap());
+        unwritable.put("attempts", "not a folder".into()).unwrap();
+        let template = Attempt::new(store.url(""), 1, 1, Program::current(None, None));
+        let mut lease = Lease::take(&store, template, None).unwrap();
+
+        lease.store = unwritable;
+        assert!(lease.renew().is_err() && lease.pass_on(State::Failed, String::new()).is_err());
+        lease.attempt.step += 1;
+        lease.store = store;
+        lease.check().unwrap();
     }
 }

@@ -1,12 +1,14 @@
 //! `lockstep drill`.
 
-use crate::lab::Lab;
+use crate::lab::{Lab, Outcome};
 
 #[test]
 fn every_kind_of_fault_leaves_the_same_weights() {
     let lab = Lab::new();
     let flags = "--ranks 3 --set recovery.silence_seconds=5 --set recovery.replace_seconds=1";
-    let table = lab.ok(&format!("drill quick.toml --data data --run scratch {flags}")).stdout;
+    let Outcome { stdout: table, stderr, .. } = lab.ok(&format!("drill quick.toml --data data --run scratch {flags}"));
+    let compared = stderr.split("the weights of ").nth(1).unwrap().split(' ').next().unwrap();
+    assert!(compared.parse::<usize>().unwrap() >= 11, "{stderr}");
     let row = |fault: &str| table.lines().find(|line| line.contains(fault)).unwrap_or_else(|| panic!("{table}"));
     let column = |fault, back| row(fault).split_whitespace().nth_back(back).unwrap().parse::<u64>().unwrap();
     assert_eq!(table.lines().filter(|line| line.ends_with(" yes")).count(), 11, "{table}");

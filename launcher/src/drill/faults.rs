@@ -45,10 +45,14 @@ pub struct Cost {
 pub struct Injector {
     pub cluster: Cluster,
     /// The run's.
-    pub store: Store,
-    pub random: Random,
+    store: Store,
+    random: Random,
     /// When the job had got over the last one.
-    pub last_fault: Instant,
+    last_fault: Instant,
+    /// The step of the newest sound checkpoint that has been seen, behind which no restart may go.
+    stored: u64,
+    /// The steps of the checkpoints that it has truncated.
+    truncated: Vec<u64>,
 }
 
 impl Fault {
@@ -67,8 +71,12 @@ impl Fault {
 }
 
 impl Injector {
+    pub fn new(cluster: Cluster, store: Store, random: Random) -> Injector {
+        Injector { cluster, store, random, last_fault: Instant::now(), stored: 0, truncated: Vec::new() }
+    }
+
     pub fn inject(&mut self, fault: Fault) -> Result<Cost> {
-        let stored = CheckpointKind::Recent.committed(&self.store)?.pop().unwrap_or(0);
+        self.note_checkpoint()?;
         self.prepare(fault)?;
         let began = Instant::now();
         let (what, detected) = self.cause(fault)?;
@@ -87,6 +95,7 @@ impl Injector {
             }
         };
         let resumed = resumed.unwrap_or(0);
+        let stored = self.stored;
         ensure!(
             resumed >= stored,
             "after \"{what}\" the job went back to step {resumed}, and lost the checkpoint of {stored}"
@@ -175,7 +184,7 @@ impl Injector {
         Ok((what, None))
     }
 
-    fn below(&mut self, count: usize) -> usize {
+    pub fn below(&mut self, count: usize) -> usize {
         self.random.below(count as u64) as usize
     }
 
@@ -211,14 +220,22 @@ impl Injector {
     pub fn stop(&mut self) -> Result<Instant> {
         let node = self.below(self.cluster.size);
         self.cluster.signal(node, Signal::TERM)?;
-        self.cluster.ends_with(INTERRUPTED)
+        let ended = self.cluster.ends_with(INTERRUPTED)?;
+        self.note_checkpoint().map(|()| ended)
     }
 
-    fn truncate_newest_checkpoint(&self) -> Result<()> {
-        let files = self.store.list("checkpoints")?;
-        let manifest = files.iter().rfind(|file| file.key.ends_with("manifest.json")).context("nothing was saved")?;
-        let folder = manifest.key.trim_end_matches("manifest.json");
-        let newest = files.iter().rfind(|file| file.key.starts_with(folder)).context("nothing was saved")?;
-        Ok(self.store.put(&newest.key, self.store.get_range(&newest.key, 0..newest.size / 2)?.unwrap_or_default())?)
+    fn note_checkpoint(&mut self) -> Result<()> {
+        let steps = CheckpointKind::Recent.committed(&self.store)?;
+        self.stored = steps.into_iter().rfind(|step| !self.truncated.contains(step)).unwrap_or(0);
+        Ok(())
+    }
+
+    fn truncate_newest_checkpoint(&mut self) -> Result<()> {
+        let step = CheckpointKind::Recent.committed(&self.store)?.pop().context("nothing was saved")?;
+        let files = CheckpointKind::Recent.files(&self.store)?;
+        let file = files[&step].last().context("nothing was saved")?;
+        self.store.put(&file.key, self.store.get_range(&file.key, 0..file.size / 2)?.unwrap_or_default())?;
+        self.truncated.push(step);
+        self.note_checkpoint()
     }
 }

@@ -98,7 +98,7 @@ impl Subject<'_> {
 fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String; 2]) -> Result<()> {
     let cluster = subject.start(&[format!("--run={disturbed}")])?;
     let random = Random::new(drill.seed, 0, 0, "drill");
-    let mut injector = Injector { cluster, store: Store::open(disturbed)?, random, last_fault: Instant::now() };
+    let mut injector = Injector::new(cluster, Store::open(disturbed)?, random);
     let costs = disturb(drill, &subject.kinds, &mut injector)?;
     let status = Run::open(disturbed)?.status()?;
 
@@ -109,6 +109,8 @@ fn compare(drill: &Drill, subject: &Subject, [disturbed, undisturbed]: &[String;
     let digests = BTreeMap::from_iter(std::mem::take(&mut control.digests));
     let is_unlike = |(step, digest): &&(u64, String)| digests.get(step).is_some_and(|expected| expected != digest);
     let other_weights = injector.cluster.digests.iter().filter(is_unlike).map(|&(step, _)| step).min();
+    let compared = injector.cluster.digests.iter().filter(|(step, _)| digests.contains_key(step)).count();
+    tracing::info!("comparing the metrics of {last} steps, and the weights of {compared} checkpoints");
     let (rows, expected) = (logged(disturbed)?, logged(undisturbed)?);
     let other_metrics = rows.iter().zip(&expected).find(|(row, expected)| row != expected).map(|(row, _)| step_of(row));
     let first_unlike = other_weights.into_iter().chain(other_metrics).min();
@@ -152,7 +154,7 @@ fn disturb(drill: &Drill, kinds: &[Fault], injector: &mut Injector) -> Result<Ve
         if left.is_empty() {
             left = kinds.to_vec();
         }
-        let fault = left.swap_remove(injector.random.below(left.len() as u64) as usize);
+        let fault = left.swap_remove(injector.below(left.len()));
         wait_until(&mut injector.cluster, number as f64 - 0.5)?;
         let cost = injector.inject(fault)?;
         tracing::info!("fault {number} of {faults}: {}, and training goes on", cost.what);
