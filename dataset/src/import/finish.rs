@@ -106,6 +106,7 @@ impl<'a> Job<'a> {
         let others: Vec<_> = self.entries.iter().filter(|entry| !outcomes.contains_key(&entry.id)).collect();
         if let missing @ 1.. = others.iter().filter(|entry| !listing.has(entry.id)).count() {
             tracing::info!("{} of the {all} episodes are done in all", all - missing);
+            self.receipts.warn_of_other_settings()?;
             return Ok(None);
         }
         let earlier = in_parallel(&others, |entry| self.earlier_outcome(&listing, entry))?;

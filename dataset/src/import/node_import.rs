@@ -139,7 +139,7 @@ impl<'a, E: Send + Sync> NodeImport<'a, E> {
         let mut tally = Tally::default();
         for &id in &self.ids {
             match listing.get(id, &self.place(id))?.map(|receipt| receipt.outcome) {
-                None => return Ok(None),
+                None => return receipts.warn_of_other_settings().map(|()| None),
                 Some(Outcome::Skipped(reason)) => skipped.push(Skipped { episode: id, reason }),
                 Some(Outcome::Written(written)) => {
                     tally.merge(&Tally::read(&written.tally, &writer.store)?);

@@ -94,6 +94,18 @@ impl Receipts {
         self.store.delete_below(FOLDER, |key| key.starts_with(&self.folder) && KEYS.is_match(key)).ok();
     }
 
+    /// For a part that is done while others are not. Parts that were given other flags would never complete it.
+    pub fn warn_of_other_settings(&self) -> Result<()> {
+        let is_foreign = |key: &str| KEYS.is_match(key) && !key.starts_with(&self.folder);
+        if self.store.list(FOLDER)?.iter().any(|object| is_foreign(&object.key)) {
+            let url = self.store.url("");
+            tracing::warn!(
+                "{url} also has episodes that were imported with other flags; give every part the same ones"
+            );
+        }
+        Ok(())
+    }
+
     pub fn list(&self) -> Result<Listing<'_>> {
         // A receipt is written after its files, so it is listed before them.
         let own = self.store.list(&self.folder)?.into_iter().map(|object| (object.key, object.size));
