@@ -267,6 +267,12 @@ class Comparison:
             key = "peak_memory_mib"
             self.row(f"import {suffix}: MiB for ten times the episodes / MiB", many[key], few[key], most=1.3)
 
+    def nodes(self) -> None:
+        source = Path(os.environ["LOCKSTEP_REAL_DATA"]) / "robomme/lerobot"
+        sides = [partial(importing.of_nodes, self.lockstep, source, flags) for flags in (["--encoder=dinov2_126"], [])]
+        half, full = (side["cpu_seconds"] for side in self.in_turn(*sides))
+        self.row("import for the planner: CPU seconds with dinov2_126 / by default", half, full, most=0.333)
+
     def logging(self) -> None:
         data = self.dataset(4, held_out=1)
         for name, settings in (("4 samples", ["batch.global=4"]), ("smallest", watching.SMALLEST)):
@@ -290,7 +296,7 @@ class Comparison:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["step", "loader", "checkpoint", "collective", "imports", "logging", "latency", "serving", "baselines"]
-    parts += ["snapshots", "arrays", "gpu", "gpu_latency", "gpu_baselines"]
+    parts += ["snapshots", "arrays", "nodes", "gpu", "gpu_latency", "gpu_baselines"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--lockstep", type=Path, required=True, help="the binary")
     parser.add_argument("--rounds", type=int, default=3)

@@ -31,6 +31,16 @@ def ours(lockstep: Path, source: Path, flags: list[str]) -> dict[str, float]:
     return {"seconds": time.monotonic() - start, "peak_memory_mib": peak / 1024}
 
 
+def of_nodes(lockstep: Path, source: Path, flags: list[str]) -> dict[str, float]:
+    """The CPU time, with ffmpeg's, that one thread takes for RoboMME's episode 6, of 556 frames."""
+    shutil.rmtree("imported", ignore_errors=True)
+    command = [str(lockstep), "data", "import", str(source), "--out=imported", "--for=planner16", "--episodes=6"]
+    before, environment = os.times(), os.environ | {"RAYON_NUM_THREADS": "1"}
+    subprocess.run([*command, "--holdout=0", *flags], env=environment, stdout=subprocess.DEVNULL, check=True)
+    after = os.times()
+    return {"cpu_seconds": after.children_user + after.children_system - before.children_user - before.children_system}
+
+
 def ffmpeg(source: Path, at_once: int) -> dict[str, float]:
     def decode(video: Path) -> None:
         subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-i", video, "-f", "null", "-"], check=True)

@@ -31,7 +31,7 @@ mod text;
 mod vae;
 
 pub use adapters::{open_frame_encoder, open_text_encoder};
-pub use dino::Dino;
+pub use dino::{Dino, Resolution};
 pub use error::{Error, Result};
 pub use text::TextEncoder;
 pub use vae::WanVae;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use lockstep_dataset::{Instructions, Latents};
-use lockstep_encoders::{open_frame_encoder, open_text_encoder};
+use lockstep_encoders::{Resolution, open_frame_encoder, open_text_encoder};
 use lockstep_run::{Error, Result};
 use lockstep_subgoal::encoders::{Folders, open_dino, open_t5};
 use lockstep_subgoal::nodes::{Pixels, Words};
@@ -43,8 +43,10 @@ pub fn node_features(vision: Option<&str>, text: Option<&str>) -> lockstep_store
         return Ok(Features::Precomputed(expand_home(url).to_string_lossy().into()));
     }
     let folders = encoder_folders(vision, text).map_err(invalid)?;
-    let patches =
-        if vision == Some("pixels") { Arc::new(Pixels) } else { open_dino(folders.vision.as_deref(), folders.gpu)? };
+    let patches = match vision {
+        Some("pixels") => Arc::new(Pixels),
+        _ => open_dino(folders.vision.as_deref(), resolution(vision), folders.gpu)?,
+    };
     let text =
         if text == Some("words") { Arc::new(Words::default()) } else { open_t5(folders.text.as_deref(), folders.gpu)? };
     Ok(Features::Encoded(patches, text))
@@ -52,16 +54,21 @@ pub fn node_features(vision: Option<&str>, text: Option<&str>) -> lockstep_store
 
 /// The folders in those flags, for a trained planner or controller, which knows the kinds of its encoders.
 pub fn encoder_folders(vision: Option<&str>, text: Option<&str>) -> Result<Folders> {
-    let folder = |choice: Option<&str>, [kind, weightless]: [&str; 2], flag: &str| {
+    let folder = |flag: &str, choice: Option<&str>, [kind, weightless]: [&str; 2], known: &str| {
         let Some(choice) = choice.filter(|&choice| choice != kind && choice != weightless) else { return Ok(None) };
-        let or = if kind == "dinov2" { ", precomputed:FOLDER" } else { "" };
-        let unknown = format!("{flag} {choice} is not for nodes; use {kind}, {kind}:PATH{or} or {weightless}");
+        let unknown = format!("{flag} {choice} is not for nodes; use {known} or {weightless}");
         let path = choice.split_once(':').filter(|&(given, path)| given == kind && !path.is_empty());
         path.map(|(_, path)| Some(expand_home(path))).ok_or(Error::BadInput(unknown))
     };
-    let vision = folder(vision, ["dinov2", "pixels"], "--encoder")?;
-    let text = folder(text, ["t5", "words"], "--text-encoder")?;
+    let known = "dinov2[:PATH], dinov2_126[:PATH], precomputed:FOLDER";
+    let vision = folder("--encoder", vision, [resolution(vision).name(), "pixels"], known)?;
+    let text = folder("--text-encoder", text, ["t5", "words"], "t5[:PATH]")?;
     Ok(Folders { vision, text, gpu: Hardware::first_gpu()? })
+}
+
+/// The resolution that `--encoder` names, or else the default.
+fn resolution(choice: Option<&str>) -> Resolution {
+    choice.and_then(|choice| Resolution::named(choice.split(':').next()?)).unwrap_or(Resolution::Full)
 }
 
 /// A shell leaves `~` alone after a colon.

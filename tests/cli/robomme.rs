@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use lockstep_dataset::{Dataset, Loader, LoaderConfig, Sampling};
+use lockstep_subgoal::agent::Agent;
+use lockstep_subgoal::encoders::Folders;
+use lockstep_subgoal::loaded::Loaded;
 use lockstep_subgoal::nodes::{COLUMNS, HasNodes, Node, Subgoal, distance};
 
 use crate::lab::Lab;
@@ -62,6 +65,39 @@ fn both_layouts_give_the_same_dataset_whole_or_in_parts() {
         Vec::from_iter(Loader::start(&dataset, config).unwrap().next_batch().unwrap().iter().map(|one| one.frame));
     frames.sort();
     assert_eq!(frames, [4, 4, 8, 8]);
+}
+
+#[test]
+#[ignore = "needs LOCKSTEP_MODELS"]
+fn a_served_model_sees_at_the_resolution_of_its_dataset() {
+    let lab = lab();
+    let weights = format!("{}/facebook/dinov2-small", std::env::var("LOCKSTEP_MODELS").unwrap());
+    lab.call("mkdir -p cache/lockstep/facebook");
+    lab.call(&format!("ln -s {weights} cache/lockstep/facebook/"));
+    let cache = lab.path("cache");
+    let variables = [("XDG_CACHE_HOME", cache.to_str().unwrap()), ("HF_ENDPOINT", "http://127.0.0.1:1")];
+    for (data, flag, identity) in
+        [("half", "--encoder dinov2_126", "dinov2_126-6d3ba624658c9e27"), ("full", "", "dinov2-6d3ba624658c9e27")]
+    {
+        let import = format!("data import toy --for planner_tiny --text-encoder words --out {data} {flag}");
+        lab.start_with(&import, &variables).finish().exited(0);
+        assert_eq!(open(&lab, data).encoder().identity, format!("{identity}+lk-1/4"));
+        let [planner, controller] = ["planner", "controller"].map(|model| {
+            lab.ok(&format!("train {model}_tiny --data {data} --run {data}-{model} --steps 1 --set device=cpu"));
+            lab.ok(&format!("export {data}-{model} --out {data}-{model}-export"));
+            Loaded::open(lab.path(&format!("{data}-{model}-export")).to_str().unwrap(), None).unwrap()
+        });
+        // It refuses an encoder of another identity than the dataset's.
+        Agent::new(planner, controller, &Folders { vision: Some(weights.clone().into()), ..Folders::default() }, None)
+            .unwrap();
+    }
+    let part = |flags: &str| {
+        let import = format!("data import toy --for planner_tiny --text-encoder words --out parts --parts 2 {flags}");
+        lab.start_with(&import, &variables).finish().exited(0)
+    };
+    part("--part 0 --encoder dinov2_126");
+    part("--part 1").says_once(&["imported with other flags"]);
+    lab.run("eval full-planner --data half").failed(2, &["other encoders", "--encoder (dinov2)"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use burn::tensor::Device;
-use lockstep_encoders::{Dino, TextEncoder};
+use lockstep_encoders::{Dino, Resolution, TextEncoder};
 use safetensors::SafeTensors;
 
 use crate::support::fixture;
@@ -32,8 +32,14 @@ fn dinov2_small_matches_transformers() {
     let level =
         |(colour, x, y): (usize, usize, usize)| (x * x / 97 + y * (colour + 2) + 90 * ((x / 40 + y / 30) % 2)) as u8;
     let image = Vec::from_iter((0..3 * 256 * 256).map(|at| level((at % 3, at / 3 % 256, at / 768))));
-    let slots = Dino::load(&folder, &Device::flex()).unwrap().encode(&image);
-    assert_matches("dinov2", &Vec::from_iter(slots.chunks(384).step_by(10)).concat());
+    let black = vec![0; image.len()];
+    for resolution in [Resolution::Full, Resolution::Half] {
+        let dino = Dino::load(&folder, resolution, &Device::flex()).unwrap();
+        let slots = dino.encode(&[&image]);
+        let among_others = dino.encode(&[&black, &image, &black, &image]);
+        assert!(among_others.chunks(slots.len()).map(|own| own == slots).eq([false, true, false, true]));
+        assert_matches(resolution.name(), &Vec::from_iter(slots.chunks(384).step_by(10)).concat());
+    }
 }
 
 #[test]
@@ -46,7 +52,7 @@ fn t5_small_matches_transformers() {
 
 #[test]
 fn another_network_is_not_taken_for_dinov2() {
-    let error = Dino::load(&fixture("t5"), &Device::flex()).err().unwrap().to_string();
+    let error = Dino::load(&fixture("t5"), Resolution::Half, &Device::flex()).err().unwrap().to_string();
     assert!(
         error.contains("model.safetensors") && error.contains("give the folder of facebook/dinov2-small"),
         "{error}"

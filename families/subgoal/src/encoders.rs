@@ -8,7 +8,7 @@ use std::sync::Arc;
 use half::f16;
 use image::RgbImage;
 use lockstep_dataset::{Encoder, TextEncoder, TextEncoding, Units};
-use lockstep_encoders::{Dino, open_text_encoder};
+use lockstep_encoders::{Dino, Resolution, open_text_encoder};
 use lockstep_nn::device::device;
 use lockstep_store::{Error, Result, fetch_model, require};
 
@@ -47,10 +47,11 @@ pub(crate) struct Encoders {
 struct Patches(Dino);
 
 /// Loads DINOv2. Without a folder it is `facebook/dinov2-small`.
-pub fn open_dino(folder: Option<&Path>, gpu: Option<usize>) -> Result<Arc<dyn PatchEncoder>> {
-    let usual = || fetch_model("facebook/dinov2-small", &["model.safetensors"], "--encoder dinov2:PATH");
-    let dino =
-        Dino::load(&folder.map_or_else(usual, |folder| Ok(folder.into()))?, &device(gpu).map_err(Error::Invalid)?);
+pub fn open_dino(folder: Option<&Path>, resolution: Resolution, gpu: Option<usize>) -> Result<Arc<dyn PatchEncoder>> {
+    let flag = format!("--encoder {}:PATH", resolution.name());
+    let usual = || fetch_model("facebook/dinov2-small", &["model.safetensors"], &flag);
+    let folder = folder.map_or_else(usual, |folder| Ok(folder.into()))?;
+    let dino = Dino::load(&folder, resolution, &device(gpu).map_err(Error::Invalid)?);
     Ok(Arc::new(Patches(dino.map_err(|error| Error::Invalid(error.to_string()))?)))
 }
 
@@ -75,8 +76,8 @@ impl PatchEncoder for Patches {
         self.0.width()
     }
 
-    fn encode(&self, image: &RgbImage) -> Vec<f32> {
-        self.0.encode(image)
+    fn encode(&self, images: &[&RgbImage]) -> Vec<f32> {
+        self.0.encode(&Vec::from_iter(images.iter().map(|image| &image.as_raw()[..])))
     }
 }
 
@@ -85,10 +86,10 @@ impl Folders {
     fn vision_like(&self, wanted: &Encoder) -> Result<Arc<dyn PatchEncoder>> {
         let identity = &wanted.identity;
         let unknown = format!("lockstep cannot compute the features {identity}; train on built-in ones");
-        let encoder: Arc<dyn PatchEncoder> = match wanted.name.as_str() {
-            "pixels" => Arc::new(Pixels),
-            "dinov2" => open_dino(self.vision.as_deref(), self.gpu)?,
-            _ => return Err(Error::Invalid(unknown)),
+        let encoder: Arc<dyn PatchEncoder> = match Resolution::named(&wanted.name) {
+            Some(resolution) => open_dino(self.vision.as_deref(), resolution, self.gpu)?,
+            None if wanted.name == "pixels" => Arc::new(Pixels),
+            None => return Err(Error::Invalid(unknown)),
         };
         let found = describe(&*encoder).identity;
         require!(found == *identity, "the features in training were {identity}, not {found}; give those as --encoder");

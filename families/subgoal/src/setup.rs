@@ -38,8 +38,9 @@ impl EvalSetup {
             let units = then.map_or(&loaded.about.units, |then| &then.units);
             require!(
                 (dataset.encoder(), dataset.text_encoding()) == (&units.encoder, units.text_encoder.as_ref()),
-                "{data} has other encoders than {url}, whose features are {}; import it with those",
-                units.encoder.identity
+                "{data} has other encoders than {url}, whose features are {}; import it with the same --encoder ({}) and --text-encoder",
+                units.encoder.identity,
+                units.encoder.name
             );
             // The model's scale, but the dataset's own mean as the baseline.
             let mut statistics = units.statistics.clone();

@@ -124,7 +124,7 @@ pub struct Import {
     #[arg(long, value_name = "KIND")]
     pub actions: Option<ActionKind>,
     /// What makes the latents [default: precomputed if the recording has latents, else pixels]. For a planner:
-    /// dinov2[:PATH], pixels or precomputed:FOLDER [default: dinov2]
+    /// dinov2[:PATH], the quicker dinov2_126[:PATH], pixels or precomputed:FOLDER [default: dinov2]
     #[arg(long, value_name = "pixels|wan2.2:PATH|precomputed")]
     pub encoder: Option<String>,
     /// What encodes the instructions [default: precomputed if the recording has a text cache, else none, for built-in tokens]. For a

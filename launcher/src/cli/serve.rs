@@ -113,7 +113,7 @@ pub struct Serve {
     #[arg(long, value_name = "A,B,C,D,E,F", allow_hyphen_values = true, value_parser = reset_pose)]
     pub reset_pose: Option<[f64; 6]>,
     /// The frame encoder that the dataset was imported with, unless that was pixels
-    #[arg(long, value_name = "wan2.2:PATH|dinov2:PATH")]
+    #[arg(long, value_name = "wan2.2:PATH|dinov2:PATH|dinov2_126:PATH")]
     pub encoder: Option<String>,
     /// For instructions that the training data did not have
     #[arg(long, value_name = "umt5:PATH|t5:PATH")]

@@ -83,8 +83,10 @@ impl Pretrained {
         check_alike([&self.trained.keys(), &config.model], [&*then, &*now], &source)?;
         require!(
             !now.reads_nodes() || (&before.encoder, &before.text_encoder) == (&after.encoder, &after.text_encoder),
-            "{source} was trained with other encoders, of which the first is {}; import the data with those",
-            before.encoder.identity
+            "{source} was trained with other encoders, of which the first is {}; import the data with the same \
+             --encoder ({}) and --text-encoder",
+            before.encoder.identity,
+            before.encoder.name
         );
         // What reads another encoder's values has the right shape, but no use.
         let saw_with = self.units.iter().map(|units| &units.encoder).find(|encoder| !encoder.is_none());

@@ -16,6 +16,8 @@ use super::labels::{Caption, KINDS, Subgoal, label};
 use super::shard::NodeLayout;
 use super::{COLUMNS, MAX_NODES, Node, SIDE, jpeg};
 
+const NODES_AT_ONCE: usize = 6;
+
 /// All of an episode but its images, with one row for each frame.
 pub(crate) struct Trajectory {
     instruction: String,
@@ -28,8 +30,8 @@ pub(crate) struct Trajectory {
 /// The front and the wrist camera's images.
 pub(crate) type Images = [RgbImage; 2];
 
-/// Is given each frame's number and images in turn, and returns the features at a node.
-pub(crate) type Extract<'a> = &'a mut dyn FnMut(usize, RgbImage, &RgbImage) -> Option<NodeFeatures>;
+/// Is given an episode's frames, some nodes' at a time, and the first of those nodes' number. Returns their features.
+pub(crate) type Extract<'a> = &'a mut dyn FnMut(usize, &[Images]) -> Vec<NodeFeatures>;
 
 pub(crate) fn robot(name: &str, joints: [&str; COLUMNS]) -> Robot {
     let camera = |name: &str, view| Camera { name: name.into(), view: Some(view), size: Some([SIDE; 2]), stored: None };
@@ -79,30 +81,43 @@ impl Trajectory {
         extract: Extract,
         held_out: bool,
     ) -> Result<Vec<Node>> {
-        let mut nodes = Vec::new();
-        let mut starts = [0; KINDS.len()];
-        for (frame, (subgoal, begins)) in self.labels.iter().enumerate() {
-            let [front, wrist] = images(frame)?;
-            for (width, height) in [front.dimensions(), wrist.dimensions()] {
+        let mut checked_images = |frame: usize| {
+            let both = images(frame)?;
+            for (width, height) in both.iter().map(RgbImage::dimensions) {
                 let is_right = [width, height] == [SIDE as u32; 2];
                 require!(is_right, "frame {frame} is {width} × {height}, but the labels are for {SIDE} × {SIDE}");
             }
-            starts[subgoal.kind] += u8::from(*begins);
-            let Some(features) = extract(frame, front, &wrist) else { continue };
-            let is_finite = features.front.iter().chain(&features.wrist).all(|value| value.is_finite());
-            require!(is_finite, "the features of frame {frame} are not finite as float16; check the encoder");
-            nodes.push(Node {
-                frame,
-                is_demo: frame < self.demo_frames,
-                features,
-                wrist_jpeg: if held_out { jpeg(&wrist)? } else { Vec::new() }.into(),
-                subgoal: subgoal.clone(),
-                starts: std::mem::take(&mut starts),
-                state: self.states.row(frame).into(),
-                actions: self.actions.window(frame, 0, HORIZON),
-            });
+            Ok(both)
+        };
+        let mut nodes = Vec::new();
+        while nodes.len() < self.node_count() {
+            let frames = nodes.len() * STRIDE..self.frames().min((nodes.len() + NODES_AT_ONCE) * STRIDE);
+            let frames = frames.map(&mut checked_images).collect::<Result<Vec<_>>>()?;
+            for (features, [_, wrist]) in extract(nodes.len(), &frames).into_iter().zip(frames.iter().step_by(STRIDE)) {
+                nodes.push(self.node(nodes.len() * STRIDE, features, held_out.then_some(wrist))?);
+            }
         }
         Ok(nodes)
+    }
+
+    /// `wrist` is the image to keep, if any.
+    fn node(&self, frame: usize, features: NodeFeatures, wrist: Option<&RgbImage>) -> Result<Node> {
+        let is_finite = features.front.iter().chain(&features.wrist).all(|value| value.is_finite());
+        require!(is_finite, "the features of frame {frame} are not finite as float16; check the encoder");
+        let mut starts = [0; KINDS.len()];
+        for (subgoal, begins) in &self.labels[(frame + 1).saturating_sub(STRIDE)..=frame] {
+            starts[subgoal.kind] += u8::from(*begins);
+        }
+        Ok(Node {
+            frame,
+            is_demo: frame < self.demo_frames,
+            features,
+            wrist_jpeg: wrist.map(jpeg).transpose()?.unwrap_or_default().into(),
+            subgoal: self.labels[frame].0.clone(),
+            starts,
+            state: self.states.row(frame).into(),
+            actions: self.actions.window(frame, 0, HORIZON),
+        })
     }
 
     /// Writes the shard of its nodes. The tally is of the frames on which the robot acts.
@@ -123,12 +138,7 @@ impl Trajectory {
 }
 
 /// An [`Extract`] function over an encoder and the built-in tracker.
-pub(crate) fn extractor(
-    encoder: Arc<dyn PatchEncoder>,
-) -> impl FnMut(usize, RgbImage, &RgbImage) -> Option<NodeFeatures> {
+pub(crate) fn extractor(encoder: Arc<dyn PatchEncoder>) -> impl FnMut(usize, &[Images]) -> Vec<NodeFeatures> {
     let mut extractor = FeatureExtractor::new(encoder);
-    move |frame, front, wrist| {
-        extractor.track(&front);
-        frame.is_multiple_of(STRIDE).then(|| extractor.features(front, wrist))
-    }
+    move |_, frames| extractor.nodes(frames)
 }

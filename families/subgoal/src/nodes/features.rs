@@ -27,8 +27,8 @@ pub trait PatchEncoder: Send + Sync {
     /// Features in a patch.
     fn width(&self) -> usize;
 
-    /// The `[SLOTS, width]` features of an image.
-    fn encode(&self, image: &RgbImage) -> Vec<f32>;
+    /// The features of the images, `[images, SLOTS, width]`.
+    fn encode(&self, images: &[&RgbImage]) -> Vec<f32>;
 }
 
 /// What the cameras give at one node: patch features, point tracks and the front image.
@@ -88,9 +88,29 @@ impl FeatureExtractor {
 
     /// The features of the frame that was tracked last, rounded as a dataset stores them.
     pub fn features(&self, image: RgbImage, wrist: &RgbImage) -> NodeFeatures {
-        let encode = |image| self.encoder.encode(image).into_iter().map(f16::from_f32).collect();
+        let patches = self.encoder.encode(&[&image, wrist]);
+        self.node(image, &patches)
+    }
+
+    /// Tracks through consecutive frames that begin at a node, and returns each node's features. That is quicker than
+    /// one at a time, since the encoder takes their images together.
+    pub(super) fn nodes(&mut self, frames: &[[RgbImage; 2]]) -> Vec<NodeFeatures> {
+        let patches = self.encoder.encode(&Vec::from_iter(frames.iter().step_by(STRIDE).flatten()));
+        let mut nodes = Vec::new();
+        for (frames, patches) in frames.chunks(STRIDE).zip(patches.chunks(2 * SLOTS * self.encoder.width())) {
+            let [front, _] = &frames[0];
+            self.track(front);
+            nodes.push(self.node(front.clone(), patches));
+            frames[1..].iter().for_each(|[front, _]| self.track(front));
+        }
+        nodes
+    }
+
+    /// `patches` are the front camera's, and then the wrist camera's.
+    fn node(&self, image: RgbImage, patches: &[f32]) -> NodeFeatures {
+        let (front, wrist) = patches.split_at(patches.len() / 2);
+        let [front, wrist] = [front, wrist].map(|values| values.iter().copied().map(f16::from_f32).collect());
         let Tracker { points, visible, .. } = self.tracker.as_ref().expect("a frame has been tracked");
-        let (front, wrist) = (encode(&image), encode(wrist));
         NodeFeatures { front, wrist, tracks: points.clone(), visible: visible.clone(), image }
     }
 }

@@ -30,17 +30,21 @@ impl PatchEncoder for Pixels {
         3 * CELLS * CELLS
     }
 
-    fn encode(&self, image: &RgbImage) -> Vec<f32> {
-        let mut sums = vec![[0u32; 3]; SLOTS * CELLS * CELLS];
-        let lines = image.as_raw().as_chunks::<3>().0.chunks_exact(SIDE).skip(MARGIN);
-        for (y, line) in lines.take(GRID * CELLS * CELL).enumerate().map(|(y, line)| (y / CELL, line)) {
-            for (x, run) in line[MARGIN..].chunks_exact(CELL).take(GRID * CELLS).enumerate() {
-                let sum = &mut sums[((y / CELLS * GRID + x / CELLS) * CELLS + y % CELLS) * CELLS + x % CELLS];
-                run.iter().for_each(|pixel| (0..3).for_each(|colour| sum[colour] += u32::from(pixel[colour])));
-            }
-        }
-        sums.as_flattened().iter().map(|&sum| sum as f32 / (127.5 * (CELL * CELL) as f32) - 1.0).collect()
+    fn encode(&self, images: &[&RgbImage]) -> Vec<f32> {
+        images.iter().flat_map(|image| mean_colours(image)).collect()
     }
+}
+
+fn mean_colours(image: &RgbImage) -> Vec<f32> {
+    let mut sums = vec![[0u32; 3]; SLOTS * CELLS * CELLS];
+    let lines = image.as_raw().as_chunks::<3>().0.chunks_exact(SIDE).skip(MARGIN);
+    for (y, line) in lines.take(GRID * CELLS * CELL).enumerate().map(|(y, line)| (y / CELL, line)) {
+        for (x, run) in line[MARGIN..].chunks_exact(CELL).take(GRID * CELLS).enumerate() {
+            let sum = &mut sums[((y / CELLS * GRID + x / CELLS) * CELLS + y % CELLS) * CELLS + x % CELLS];
+            run.iter().for_each(|pixel| (0..3).for_each(|colour| sum[colour] += u32::from(pixel[colour])));
+        }
+    }
+    sums.as_flattened().iter().map(|&sum| sum as f32 / (127.5 * (CELL * CELL) as f32) - 1.0).collect()
 }
 
 impl Default for Words {

@@ -159,15 +159,14 @@ impl EpisodeFeatures {
         hash_of(&([&self.front, &self.wrist, &self.visible].map(|bytes| crc32fast::hash(bytes)), &self.tracks))
     }
 
-    /// `None` between nodes.
-    pub fn features(&self, frame: usize, image: RgbImage) -> Option<NodeFeatures> {
-        let node = frame.is_multiple_of(STRIDE).then_some(frame / STRIDE)?;
+    /// Those of the node of this number.
+    pub fn features(&self, node: usize, image: RgbImage) -> NodeFeatures {
         let length = self.front.len() / (self.visible.len() / ENTITIES);
         let [front, wrist] = [&self.front, &self.wrist].map(|all| halves(&all[node * length..][..length]).collect());
         let entities = node * ENTITIES..(node + 1) * ENTITIES;
         let visible = self.visible[entities.clone()].iter().map(|&shows| shows > 0).collect();
         let tracks = self.tracks[entities].into();
-        Some(NodeFeatures { front, wrist, tracks, visible, image })
+        NodeFeatures { front, wrist, tracks, visible, image }
     }
 }
 

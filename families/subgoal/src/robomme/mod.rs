@@ -79,7 +79,10 @@ pub fn import(
             let contents = |id, of: &Trajectory| hash_of(&(of.hash(), read(id, of).ok().map(|cached| cached.hash())));
             import.convert(&writer, progress, contents, |id, trajectory, held_out| {
                 let cached = read(id, trajectory)?;
-                let extract: Extract = &mut |frame, front, _| cached.features(frame, front);
+                let extract: Extract = &mut |first, frames| {
+                    let nodes = (first..).zip(frames.iter().step_by(STRIDE));
+                    nodes.map(|(node, [front, _])| cached.features(node, front.clone())).collect()
+                };
                 trajectory.write(&writer, id, &recording.nodes(id, trajectory, extract, held_out)?, held_out)
             })?;
             import.finish(&writer, |shards| Arc::new(cache.instruction_tokens(shards)))
