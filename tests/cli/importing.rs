@@ -131,7 +131,8 @@ fn push_ts_replay_buffer_trains_its_presets() {
     let import = "data import pusht.zip --fps 10 --task Push --actions delta";
     lab.ok(&format!("{import} --out pixels")).says_once(&["Push-T's replay buffer, 3 episodes at 10 fps"]);
     lab.ok(&format!("{import} --out keypoints --cameras none"));
-    for (preset, data) in [("pusht_quick", "keypoints"), ("pusht_fact", "keypoints"), ("pusht_pixels", "pixels")] {
+    for preset in ["pusht_quick", "pusht_keypoints", "pusht_fact", "pusht_pixels"] {
+        let data = if preset == "pusht_pixels" { "pixels" } else { "keypoints" };
         let small = "--set steps=2 --set batch.global=2 --set batch.micro=2 --set optimizer.warmup_steps=1";
         lab.ok(&format!("train {preset} --data {data} --run {preset} {small}"));
     }

@@ -13,8 +13,8 @@ import pytest
 from conftest import ROOT, TESTS
 
 
-def run(script, work, *flags, **variables):
-    command = [ROOT / "tests/long" / script, TESTS / "tiny.toml", *flags, "--", "--steps=6"]
+def run(script, work, *flags, config=TESTS / "tiny.toml", **variables):
+    command = [ROOT / "tests/long" / script, config, *flags, "--", "--steps=6"]
     env = os.environ | {"WORK": str(work), "PYTHON": sys.executable} | variables
     return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=False)
 
@@ -55,8 +55,10 @@ def test_the_real_data_of_pusht_is_whole():
     assert (len(episodes), sum(len(episode["action"]) for episode in episodes)) == (206, 25_650)
 
 
-def test_metaworld_goes_from_the_experts_to_a_score_beside_them(tmp_path):
-    assert run("metaworld", tmp_path, "--demonstrations", "1", "--episodes", "1").returncode == 0
+@pytest.mark.parametrize("config", [TESTS / "tiny.toml", "metaworld_mt10"])
+def test_metaworld_goes_from_the_experts_to_a_score_beside_them(tmp_path, config):
+    flags = ["--demonstrations", "1", "--episodes", "1"]
+    assert run("metaworld", tmp_path, *flags, config=config).returncode == 0
     result = json.loads((tmp_path / "result.json").read_text())
     assert list(result["tasks"]) == list(mt10.PROMPTS)
     assert result["experts"]["all"]["successes"] >= 9 > result["successes"]
