@@ -130,7 +130,8 @@ fn a_job_of_four_nodes_outlives_a_failed_node_and_its_leader_and_the_next_takes_
     lab.next_snapshot(&run);
     let _repair = Repair("n3");
     lab.call("scontrol update nodename=n3 state=down reason=test");
-    job.then(&["on n3 is gone", "going on with 3 of 4 nodes: n1, n2, n4", IN_MEMORY]);
+    // Slurm kills the rank and its supervisor in either order, and the first death is the one that is told.
+    job.then(&["on n3 ", "restarting all ranks", "going on with 3 of 4 nodes: n1, n2, n4", IN_MEMORY]);
     lab.next_snapshot(&run);
     kill_process(job.processes_on("n1", "train")[0], Signal::KILL).unwrap();
     job.then(&["leads the job from now on", "going on with 2 of 4 nodes: n2, n4", IN_MEMORY, "samples/s"]);
